@@ -1,0 +1,92 @@
+"""Time Paceline beside its peers, and print the tables of docs/performance.md."""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from workloads import WORKLOADS
+
+from paceline.runtime.cores import usable_core_count
+
+HERE = Path(__file__).parent
+
+
+def run_job(launcher, script, *arguments, processes):
+    threads = str(max(usable_core_count() // processes, 1))
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        job = subprocess.run(
+            [*launcher, str(processes), HERE / script, *arguments, result],
+            env=os.environ | {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo"},
+            capture_output=True,
+            text=True,
+        )
+        if not result.exists():  # a job that wrote its result and then aborted at exit still counts
+            sys.exit(f"{script} {' '.join(arguments)} failed:\n{job.stderr}")
+        return json.loads(result.read_text())
+
+
+def spread(ratios):
+    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def bench_steps(options, paceline):
+    torchrun = [options.peer, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
+    launchers = {"accelerate": torchrun, "paceline": paceline, "compute": paceline}
+    print("| Model | Accelerate | Paceline | Speed-up | Compute alone | Accelerate's memory | Paceline's memory |")
+    print("|---|---|---|---|---|---|---|")
+    speed_ups = []
+    for name in options.models:
+        runs = {library: [] for library in launchers}
+        for _ in range(options.rounds):
+            for library, launcher in launchers.items():
+                runs[library].append(run_job(launcher, "step_worker.py", library, name, processes=options.processes))
+        pairs = list(zip(runs["accelerate"], runs["paceline"], strict=True))
+        for theirs, ours in pairs:
+            losses = zip(theirs["losses"], ours["losses"], strict=True)
+            same_setup = all(theirs[key] == ours[key] for key in ("processes", "threads"))
+            if not same_setup or not all(math.isclose(*pair, rel_tol=1e-3) for pair in losses):
+                sys.exit(f"The libraries did not train {name} alike:\n{theirs}\n{ours}")
+        speed_ups.append([theirs["ms"] / ours["ms"] for theirs, ours in pairs])
+        ms, peak = ({key: median(run[of] for run in runs[key]) for key in runs} for of in ("ms", "peak_mib"))
+        print(
+            f"| {name} | {ms['accelerate']:.4g} ms | {ms['paceline']:.4g} ms | {spread(speed_ups[-1])} "
+            f"| {ms['compute']:.4g} ms | {peak['accelerate']:.0f} MiB "
+            f"| {peak['paceline']:.0f} MiB ({peak['paceline'] / peak['accelerate'] - 1:+.0%}) |",
+            flush=True,
+        )
+    print(f"| Geometric mean | | | {spread(list(map(geometric_mean, zip(*speed_ups, strict=True))))} | | | |\n")
+
+
+def bench_all_reduce(options, paceline):
+    results = run_job(paceline, "all_reduce_worker.py", str(options.rounds), processes=options.processes)
+    print("| Bytes | gloo | Paceline | Speed-up | One memory copy |\n|---|---|---|---|---|")
+    for size, rounds in results.items():
+        gloo, shm, copy = (median(each[name] for each in rounds) for name in ("gloo", "shm", "copy"))
+        ratios = [each["gloo"] / each["shm"] for each in rounds]
+        print(f"| {int(size):,} | {gloo:,.0f} µs | {shm:,.0f} µs | {spread(ratios)} | {copy:,.1f} µs |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", required=True, help="the Python of an environment that has Accelerate")
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", choices=["step", "all_reduce"])
+    options = parser.parse_args()
+    paceline = [sys.executable, "-m", "paceline", "launch", "-n"]
+    if options.only != "all_reduce":
+        bench_steps(options, paceline)
+    if options.only != "step":
+        bench_all_reduce(options, paceline)
+
+
+if __name__ == "__main__":
+    main()

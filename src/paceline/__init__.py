@@ -1,0 +1,23 @@
+"""Run one PyTorch script on any number of processes and get the one-process result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from paceline.config.errors import PacelineError
+
+if TYPE_CHECKING:
+    from paceline.accelerator import Accelerator
+    from paceline.runtime.world import set_seed
+
+__all__ = ["Accelerator", "PacelineError", "set_seed"]
+
+# Loaded on first use, so that the command line starts without importing torch.
+_HOMES = {"Accelerator": "paceline.accelerator", "set_seed": "paceline.runtime.world"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name == "testing":
+        return import_module("paceline.testing")
+    raise AttributeError(f"module 'paceline' has no attribute {name!r}")

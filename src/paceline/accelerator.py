@@ -1,0 +1,297 @@
+"""The object that a script talks to. It holds the parts and delegates."""
+
+import builtins
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from paceline.config import settings
+from paceline.config.errors import PacelineError
+from paceline.data import gathering
+from paceline.data.loader import LoaderOptions, PreparedLoader
+from paceline.data.loops import Loops
+from paceline.precision.autocast import Precision
+from paceline.precision.scaler import LossScaler
+from paceline.runtime import collectives
+from paceline.runtime.world import join
+from paceline.training import clipping
+from paceline.training.engine import Engine
+from paceline.training.optimizer import stepper_of
+from paceline.training.prepare import Preparer
+from paceline.tuning.allocator import keep_freed_memory
+from paceline.tuning.pinning import pin
+
+T = TypeVar("T")
+
+
+class Accelerator:
+    """Runs a training loop on however many processes were started, with the result of one.
+
+    An argument left as None comes from `paceline launch`'s flags, the environment or the default, in that order.
+    Every process must make the calls that involve the others in the same order.
+    """
+
+    def __init__(
+        self,
+        *,
+        mixed_precision: str | None = None,
+        gradient_accumulation_steps: int | None = None,
+        split_batches: bool | None = None,
+        dispatch_batches: bool | None = None,
+        cpu: bool | None = None,
+        tune: bool | None = None,
+        transport: str | None = None,
+        timeout: float | timedelta | None = None,
+        quiet: bool | None = None,
+    ) -> None:
+        self.config = config = settings.resolve(locals())
+        self._world, self.device = join(config)
+        self._loops = Loops(self._world.rank)
+        self._precision = Precision(config.mixed_precision, self.device)
+        self._engine = Engine(self._world, self._loops, config)
+        self._preparer = Preparer(self._engine, self._precision, self.device, config)
+        self._has_announced = config.quiet
+        self._is_triggered = False
+        if config.tune and self.device.type == "cpu":
+            keep_freed_memory()
+            pin(self._world)
+
+    # Training
+
+    def prepare(self, *objects: Any) -> Any:
+        """Set up models, optimizers, schedulers and loaders, and return them in the order given."""
+        prepared = self._preparer.prepare(objects)
+        if self._preparer.loaders:
+            self._announce()
+        return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def prepare_data_loader(
+        self,
+        data_loader: DataLoader[Any],
+        device_placement: bool | None = None,
+        *,
+        split: bool | None = None,
+        split_batches: bool | None = None,
+        dispatch_batches: bool | None = None,
+        collate_whole: bool = False,
+    ) -> PreparedLoader:
+        """Prepare one loader with options of its own.
+
+        `split=False` says that each process already has its own data. `collate_whole` collates the global batch
+        and then slices it, for collators that mix samples. `device_placement=False` leaves batches on the CPU.
+        """
+        if not isinstance(data_loader, DataLoader):
+            raise PacelineError(f"prepare_data_loader needs a DataLoader, but got {type(data_loader).__name__}.")
+        options = LoaderOptions(
+            split,
+            self.config.split_batches if split_batches is None else split_batches,
+            self.config.dispatch_batches if dispatch_batches is None else dispatch_batches,
+            collate_whole,
+            None if device_placement is False else self.device,
+        )
+        prepared = self._preparer.loader(data_loader, options)
+        self._announce()
+        return prepared
+
+    def backward(
+        self,
+        loss: Tensor,
+        count: float | Tensor | None = None,
+        reduction: str | None = None,
+        *,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        """Add the gradient of the global batch's loss to each `.grad`, given this process's `loss`.
+
+        How the loss was reduced is read from its graph. To say it yourself, pass `count`, the number of items that
+        it is a mean over, or `reduction`, "mean" or "sum". The other arguments are those of `Tensor.backward`.
+        """
+        self._announce()
+        self._engine.backward(
+            loss,
+            count,
+            reduction,
+            gradient,
+            retain_graph=retain_graph,
+            create_graph=create_graph,
+            inputs=inputs,
+        )
+
+    def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
+        """One micro-batch. Optimizers step at the end of each window, and on a loader's last batch."""
+        return self._engine.window.micro_batch()
+
+    def no_sync(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
+        """Leave gradients unsummed until the next backward outside this context, or the next clip or step."""
+        return self._engine.no_sync()
+
+    @property
+    def sync_gradients(self) -> bool:
+        """Whether this micro-batch ends its window."""
+        return self._engine.window.is_closing
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        return self._engine.window.steps
+
+    @gradient_accumulation_steps.setter
+    def gradient_accumulation_steps(self, steps: int) -> None:
+        self._engine.set_accumulation_steps(settings.COUNT.read(steps, "gradient_accumulation_steps"))
+
+    @property
+    def mixed_precision(self) -> str:
+        return self.config.mixed_precision
+
+    @property
+    def scaler(self) -> LossScaler | None:
+        return self._engine.scaler
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        """Whether an optimizer left out its last step because fp16 gradients overflowed."""
+        return any(stepper and stepper.was_skipped for stepper in map(stepper_of, self._engine.optimizers))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Mixed precision for code outside a prepared model's forward, which has it already."""
+        return self._precision.autocast()
+
+    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        """Clip the window's gradient and return its norm. Before the window's end, do nothing and return 0."""
+        return clipping.clip_norm(self._engine, parameters, max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        """Clamp each element of the window's gradient. Before the window's end, do nothing."""
+        clipping.clip_value(self._engine, parameters, clip_value)
+
+    def unwrap_model(self, model: nn.Module, keep_torch_compile: bool = True) -> nn.Module:
+        """The model itself, since `prepare` wraps nothing; or the one inside `torch.compile`'s wrapper."""
+        return model if keep_torch_compile else getattr(model, "_orig_mod", model)
+
+    def get_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """The model's weights under their original names."""
+        return self.unwrap_model(model, keep_torch_compile=False).state_dict()
+
+    def end_training(self) -> None:
+        """Wait for all processes, and check that their copies of the model are still equal."""
+        self._world.exchange("end_training", None)
+        self._engine.audit.check()
+
+    # Processes
+
+    @property
+    def process_index(self) -> int:
+        return self._world.rank
+
+    @property
+    def local_process_index(self) -> int:
+        return self._world.placement.local_rank
+
+    @property
+    def num_processes(self) -> int:
+        return self._world.size
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.process_index == 0
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return self.local_process_index == 0
+
+    @property
+    def is_last_process(self) -> bool:
+        return self.process_index == self.num_processes - 1
+
+    @property
+    def transport(self) -> str:
+        """What carries tensors on this device between processes: "shm", "gloo", "nccl" and so on."""
+        return self._world.transport(self.device)
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, once on each machine."""
+        if self.is_local_main_process:
+            builtins.print(*args, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        self._world.exchange("wait_for_everyone", None)
+
+    def main_process_first(self) -> AbstractContextManager[None]:
+        """The main process runs the block, such as a download, before the others do."""
+        return self._first(self.is_main_process)
+
+    def local_main_process_first(self) -> AbstractContextManager[None]:
+        return self._first(self.is_local_main_process)
+
+    def split_between_processes(self, inputs: T, apply_padding: bool = False) -> AbstractContextManager[T]:
+        """This process's part of a list, tuple, tensor or dict of them. `gather_for_metrics` joins the results."""
+        return gathering.split_between_processes(self._world, self._loops, inputs, apply_padding)
+
+    def same_randomness(self) -> AbstractContextManager[None]:
+        """Random draws in this context agree on all processes, also inside a loop."""
+        return self._world.streams.shared()
+
+    def set_trigger(self) -> None:
+        """Make the next `check_trigger` true on every process."""
+        self._is_triggered = True
+
+    def check_trigger(self) -> bool:
+        triggered, self._is_triggered = self._is_triggered, False
+        return any(self._world.exchange("check_trigger", triggered))
+
+    # Collectives, over any nesting
+
+    def gather(self, tensor: Any, *, grad: bool = False) -> Any:
+        """Join the processes' values along the first dimension, in rank order. `grad` keeps them differentiable."""
+        self._engine.has_gathered_gradients |= grad
+        return (gathering.gather_with_gradients if grad else gathering.gather)(self._world, self._loops, tensor)
+
+    def gather_for_metrics(self, input_data: Any) -> Any:
+        """Each sample's results once, in the order of the data: for one batch, or for a whole loop after it."""
+        return gathering.gather_for_metrics(self._world, self._loops, input_data)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        """The "sum", "mean", "min" or "max" over the processes, times `scale`."""
+        loops = self._loops
+        return collectives.reduce(self._world, tensor, reduction, scale, lambda: loops.is_real(loops.share_of(tensor)))
+
+    def mean(self, value: Any, count: float | Tensor | None = None) -> Any:
+        """The global batch's mean, given this process's. It is weighted by `count`, or else as the loss is."""
+        return self._engine.means.mean(value, count)
+
+    def broadcast(self, tensor: Any, from_process: int = 0) -> Any:
+        return collectives.broadcast(self._world, tensor, from_process)
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
+        """Pad each tensor to the greatest length that it has in `dim` on any process."""
+        return collectives.pad(self._world, tensor, dim, pad_index, pad_first)
+
+    @contextmanager
+    def _first(self, goes_first: bool) -> Iterator[None]:
+        if not goes_first:
+            self._world.exchange("main_process_first", None)
+        yield
+        if goes_first:
+            self._world.exchange("main_process_first", None)
+
+    def _announce(self) -> None:
+        """Say what is running, as soon as the batch is known or training starts without a loader."""
+        if not self._has_announced and self.is_main_process:
+            size = self.num_processes
+            where = f"{size} processes on {self.device.type} over {self.transport}"
+            parts = [
+                where if size > 1 else f"1 process on {self.device.type}",
+                "fp32" if self.mixed_precision == "no" else self.mixed_precision,
+                *(loader.describe_batch() for loader in self._preparer.loaders[:1]),
+            ]
+            if self.gradient_accumulation_steps > 1:
+                parts.append(f"{self.gradient_accumulation_steps} batches a step")
+            builtins.print("paceline:", ", ".join(parts), file=sys.stderr)
+        self._has_announced = True

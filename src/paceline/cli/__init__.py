@@ -1,0 +1,1 @@
+"""The paceline command. Only the commands that need torch import it."""

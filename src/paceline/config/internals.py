@@ -1,0 +1,126 @@
+"""Every private torch name that Paceline uses, so that a new torch release is checked in one place."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import get_worker_info
+
+BatchNorm = _BatchNorm
+
+
+def attach_gloo(group: dist.ProcessGroup, gloo: Any) -> None:
+    """Let `gloo` serve every call that a Python process group does not override."""
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensors end to end. For one contiguous tensor, a view of it."""
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat
+
+
+def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    views: Sequence[Tensor] = torch._utils._unflatten_dense_tensors(flat, like)
+    return views
+
+
+def scale_each(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
+    if tensors:
+        torch._foreach_mul_(list(tensors), factor)
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that in-place changes raise."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def gradient_hooks(parameter: Tensor) -> dict[Any, Any]:
+    return parameter._post_accumulate_grad_hooks or {}
+
+
+def saved_buffer_names(module: nn.Module) -> list[str]:
+    """The module's own buffers that are part of its `state_dict`."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
+    """The shape of the tensor that the node's forward operation returned."""
+    return tuple(node._input_metadata[output].shape)
+
+
+def output_filled(node: Node, output: int, value: float) -> Tensor:
+    """A gradient for the node, filled with `value`."""
+    like = node._input_metadata[output]
+    return torch.full(like.shape, value, dtype=like.dtype, device=like.device)
+
+
+def notes(node: Any) -> dict[str, Any]:
+    """A dict that lives as long as the node."""
+    metadata: dict[str, Any] = node.metadata
+    return metadata
+
+
+def saved(node: Node, name: str) -> Any:
+    """What the node kept for its backward under `name`, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def saved_tensors(node: Node) -> Iterator[Tensor]:
+    for name in _saved_tensor_names(type(node)):
+        value = saved(node, name)
+        yield from (item for item in (value if isinstance(value, tuple) else (value,)) if item is not None)
+
+
+@cache
+def _saved_tensor_names(node_type: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def was_python_number(operand: Tensor | float) -> bool:
+    """Autograd saves a Python number as a tensor, which differs only in yielding to any other dtype."""
+    if not isinstance(operand, Tensor):
+        return True
+    narrow = {torch.float64: torch.float16, torch.int64: torch.int8}.get(operand.dtype)
+    return narrow is not None and torch.result_type(operand, torch.empty((), dtype=narrow)) == narrow
+
+
+def inside_custom_function() -> bool:
+    """True in the forward of an `autograd.Function`, such as a reentrant checkpoint."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def inside_transform() -> bool:
+    """True under `torch.func`, forward-mode differentiation or tracing, which need torch's own operators."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """True for a gradient of `torch.autograd.grad(..., is_grads_batched=True)`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return result
+
+
+def amend_worker_info(**values: Any) -> None:
+    """Change what `get_worker_info()` tells this loader worker."""
+    for name, value in values.items():
+        object.__setattr__(get_worker_info(), name, value)

@@ -1,0 +1,1 @@
+"""Dealing batches to processes, and putting their results back in order."""

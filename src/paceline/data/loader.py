@@ -1,0 +1,181 @@
+"""The loader that `prepare` returns."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from paceline.config.errors import PacelineError, require_same
+from paceline.data import dealing, inspection
+from paceline.data.indexed import IndexedReader
+from paceline.data.loops import Loop, Loops
+from paceline.data.reading import Loaded, Reading, flag_last
+from paceline.data.shares import even_sizes
+from paceline.data.streamed import StreamedReader, is_opaque
+from paceline.runtime.streams import derive_seed
+from paceline.runtime.world import World
+from paceline.tensors import nested
+
+_START = "the start of a loop over a prepared loader"
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    split: bool | None
+    split_batches: bool
+    dispatch_batches: bool
+    collate_whole: bool
+    device: torch.device | None
+
+
+class PreparedLoader(DataLoader[Any]):
+    """Yields this process's share of each batch. Every other attribute is that of the original loader."""
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        options: LoaderOptions,
+        world: World,
+        loops: Loops,
+        needs_last: Callable[[], bool],
+    ) -> None:
+        self.original = loader
+        self.epoch = 0
+        """How many passes have run to their end."""
+        self.share_size = 0
+        """The real samples in the batch that this process was last given: 0 if it is filler."""
+        self._options, self._world, self._loops, self._needs_last = options, world, loops, needs_last
+        self._passes = 0
+        self._is_stream = isinstance(loader.dataset, IterableDataset) or is_opaque(loader)
+        self._is_presplit = False
+        reports = world.exchange_result("prepare of a loader", self._inspect)
+        require_same(
+            "the data of a loader",
+            reports,
+            "An unseeded random_split or shuffle does this, and mixes validation data into training. Call "
+            "paceline.set_seed, or make the Accelerator, before the data. If each process has data of its own, "
+            "use prepare_data_loader(loader, split=False).",
+        )
+        self._is_global = options.split_batches and not self._is_presplit
+        self._reading = self._plan_reading()
+        self._takers = 1 if self._is_global or self._is_presplit else world.size
+        self._deals_keys = not self._is_stream and not options.dispatch_batches
+        self._reader = (
+            StreamedReader(loader, self._reading, world.streams)
+            if self._is_stream
+            else IndexedReader(loader, self._reading, world.streams, self._takers if self._deals_keys else 1)
+        )
+        if self._is_global and world.rank == 0 and (size := self._batch_size() or world.size) < world.size:
+            warnings.warn(
+                f"A batch of {size} leaves {world.size - size} of {world.size} processes idle. The result is the "
+                "same; a larger batch would be faster.",
+                stacklevel=4,
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original" or name.startswith("_DataLoader__"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __len__(self) -> int:
+        batches = len(self.original)
+        return batches // self._takers if self.original.drop_last else -(-batches // self._takers)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        world, loader = self._world, self.original
+        world.share_randomness(_START)
+        if generators := inspection.generators(loader):
+            states = world.exchange(_START, [generator.get_state().numpy() for generator in generators])[0]
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(torch.from_numpy(state))
+        # Starting most loaders moves the shared stream on. The rest need another reason for a new seed.
+        stands_still = loader.generator is not None or loader.persistent_workers or is_opaque(loader)
+        seed = derive_seed(world.streams.shared_seed(), self._passes * stands_still)
+        self._passes += 1
+        with world.streams.shared():
+            reads = world.rank == 0 or not self._options.dispatch_batches
+            items = self._reader.start(seed) if reads else iter(())
+        return self._run(self._deal(items), self._loops.begin(self), seed)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set `epoch`, and pass it on to a sampler or dataset that takes it."""
+        self.epoch = epoch
+        for part in (self.original.dataset, *inspection.samplers(self.original)):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def describe_batch(self) -> str:
+        size, processes = self._batch_size(), self._world.size
+        if size is None:
+            return "batches as the loader makes them"
+        shares = even_sizes(size, processes) if self._is_global else (size,) * processes
+        if processes == 1:
+            return f"global batch {size}"
+        detail = " + ".join(map(str, shares)) if processes <= 8 else f"at most {shares[0]} a process"
+        return f"global batch {sum(shares)} ({detail})"
+
+    def _inspect(self) -> str:
+        options = self._options
+        by_rank = inspection.is_split_by_rank(self.original, self._world.size)
+        self._is_presplit = by_rank or options.split is False
+        if by_rank and options.split:
+            raise PacelineError("split=True, but the loader's sampler already splits by rank. Remove one.")
+        if self._is_presplit and options.dispatch_batches:
+            raise PacelineError("dispatch_batches reads one process's data, but this loader is already split.")
+        if self._is_presplit:
+            return "already split"
+        return "read by the main process" if options.dispatch_batches else inspection.summary(self.original)
+
+    def _plan_reading(self) -> Reading:
+        options, loader, world = self._options, self.original, self._world
+        ready_made = loader.batch_sampler is None or is_opaque(loader)
+        whole = options.dispatch_batches or (self._is_global and (options.collate_whole or ready_made))
+        common = not self._is_presplit
+        uncertain = self._is_stream or not inspection.has_plain_samplers(loader)
+        return Reading(
+            rank=world.rank,
+            parts=world.size if self._is_global and not whole else 1,
+            common=common,
+            whole=whole,
+            marked=common and uncertain and world.size > 1 and not options.dispatch_batches,
+        )
+
+    def _deal(self, items: Iterator[Loaded]) -> Iterator[dealing.Dealt]:
+        world = self._world
+        if self._is_stream and self._needs_last():
+            items = (item._replace(is_last=is_last) for item, is_last in flag_last(items))
+        if self._is_presplit or (not self._is_global and self._deals_keys):
+            return dealing.side_by_side(world, items)
+        if self._options.dispatch_batches:
+            items = dealing.from_main(world, items)
+        elif self._reading.marked:
+            items = dealing.checked(world, items)
+        if self._is_global:
+            return dealing.divided(world, items, self._reading.whole)
+        dealt = dealing.in_turn(world, items, self.original.drop_last)
+        if self.original.drop_last and self._needs_last():  # the last batch read may be in a dropped round
+            return (item._replace(is_last=is_last) for item, is_last in flag_last(dealt))
+        return dealt
+
+    def _run(self, dealt: Iterator[dealing.Dealt], loop: Loop, seed: int) -> Iterator[Any]:
+        device, streams = self._options.device, self._world.streams
+        is_complete = False
+        streams.enter_loop(seed)
+        try:
+            for batch, share, is_last in dealt:
+                batch = batch if device is None else nested.to_device(batch, device)
+                self.share_size = share.sizes[self._world.rank]
+                self._loops.deliver(loop, share, batch, is_last)
+                yield batch
+            is_complete = True
+            self.epoch += 1
+        finally:
+            self._loops.end(loop, is_complete)
+            streams.leave_loop()
+
+    def _batch_size(self) -> int | None:
+        size: int | None = getattr(self.original.batch_sampler, "batch_size", None)
+        return size

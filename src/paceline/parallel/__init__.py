@@ -1,0 +1,1 @@
+"""Keeping the copies of a model equal."""

@@ -1,0 +1,48 @@
+"""A last line of defence: noticing that the copies of a model have come apart, whatever the cause."""
+
+import torch
+from torch import Tensor
+
+from paceline.config.errors import disagreement
+from paceline.runtime.world import World
+
+_LONGEST_GAP = 256
+_TOLERANCE = 1e-5  # processes on different hardware may round differently
+
+
+class Audit:
+    def __init__(self, world: World, parameters: list[Tensor]) -> None:
+        self._world, self._parameters = world, parameters
+        self._ticks = 0
+
+    def tick(self) -> None:
+        """Check often at first, where most mistakes show, and later so rarely that it costs nothing."""
+        self._ticks += 1
+        if self._ticks.bit_count() == 1 or self._ticks % _LONGEST_GAP == 0:
+            self.check()
+
+    @torch.no_grad()
+    def check(self) -> None:
+        numbers = [number for number, each in enumerate(self._parameters) if each.is_floating_point()]
+        if self._world.size == 1 or not numbers:
+            return
+        own = torch.tensor([_summary(self._parameters[number]) for number in numbers], dtype=torch.float64)
+        summaries = torch.tensor(self._world.exchange("comparing the model's copies", own.tolist()), dtype=own.dtype)
+        allowed = _TOLERANCE * summaries[0].abs().sum(1, keepdim=True)
+        apart = ((summaries - summaries[0]).abs() > allowed) | (summaries.isnan() != summaries[0].isnan())
+        for position in apart.any(2).any(0).nonzero().flatten().tolist()[:1]:
+            shape = tuple(self._parameters[numbers[position]].shape)
+            raise disagreement(
+                f"the values of parameter {numbers[position]}, of shape {shape}",
+                {
+                    rank: f"sum {total:.9g}, norm {norm:.9g}"
+                    for rank, (total, norm) in enumerate(summaries[:, position].tolist())
+                },
+                "Something changed weights or gradients differently on each: a `.grad` set by hand, noise drawn "
+                "outside `same_randomness()`, a branch on the local loss, or an optimizer that was not prepared.",
+            )
+
+
+def _summary(parameter: Tensor) -> list[float]:
+    values = parameter.to(torch.promote_types(parameter.dtype, torch.float32))
+    return torch.stack([values.sum(), torch.linalg.vector_norm(values)]).tolist()

@@ -1,0 +1,59 @@
+"""Summing or copying many tensors in few collectives."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.config import internals
+from paceline.runtime.world import World
+
+# Shared memory has no latency to hide, so only tensors that are cheaper to copy than to send are packed.
+_SHARED_MEMORY_BYTES = 128 * 1024
+_NETWORK_BYTES = 25 * 1024 * 1024
+
+
+def group_into_buckets(world: World, tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Positions in `tensors`, grouped by device and dtype, each bucket listed where it fills up."""
+    buckets: list[list[int]] = []
+    filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
+    for position, tensor in enumerate(tensors):
+        limit = _SHARED_MEMORY_BYTES if world.transport(tensor.device) == "shm" else _NETWORK_BYTES
+        if tensor.nbytes >= limit:
+            buckets.append([position])
+            continue
+        key = (tensor.device, tensor.dtype)
+        bucket, size = filling.pop(key, ([], 0))
+        bucket.append(position)
+        if size + tensor.nbytes >= limit:
+            buckets.append(bucket)
+        else:
+            filling[key] = (bucket, size + tensor.nbytes)
+    return buckets + [bucket for bucket, _ in filling.values()]
+
+
+class Bucket:
+    """Tensors laid end to end. A lone contiguous tensor is used where it lies, unless a `snapshot` is needed."""
+
+    def __init__(self, tensors: Sequence[Tensor], snapshot: bool = False) -> None:
+        self._tensors = [tensor.detach() for tensor in tensors]
+        is_view = len(tensors) == 1 and tensors[0].is_contiguous()
+        self._in_place = is_view and not snapshot
+        self.flat = self._tensors[0] if self._in_place else internals.flatten(self._tensors)
+        if snapshot and self.flat.data_ptr() == tensors[0].data_ptr():
+            self.flat = self.flat.clone()
+
+    def write_back(self, wanted: Sequence[bool] | None = None) -> None:
+        if not self._in_place:
+            pairs = zip(self._tensors, internals.unflatten(self.flat, self._tensors), strict=True)
+            kept = [pair for position, pair in enumerate(pairs) if wanted is None or wanted[position]]
+            if kept:
+                internals.copy_each(*zip(*kept, strict=True))
+
+
+def copy_from_main(world: World, tensors: Sequence[Tensor]) -> None:
+    for positions in group_into_buckets(world, tensors):
+        bucket = Bucket([tensors[position].data for position in positions])
+        dist.broadcast(bucket.flat.reshape(-1).view(torch.uint8), 0, world.group(bucket.flat.device))
+        bucket.write_back()

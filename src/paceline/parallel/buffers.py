@@ -1,0 +1,68 @@
+"""Keeping saved buffers equal, whichever processes' forwards have changed them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from paceline.config import internals
+from paceline.runtime.parcels import exchange_values
+from paceline.runtime.world import World
+
+
+class Buffers:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._places: list[tuple[nn.Module, str]] = []
+        self._numbers: dict[nn.Module, range] = {}
+        self._agreed: list[tuple[Tensor | None, int]] = []
+
+    def add(self, model: nn.Module) -> None:
+        """Watch a model's buffers, starting them from the main process's values."""
+        first = len(self._places)
+        for module in model.modules():
+            if module not in self._numbers:
+                names = internals.saved_buffer_names(module)
+                self._numbers[module] = range(len(self._places), len(self._places) + len(names))
+                self._places += [(module, name) for name in names]
+        added = list(range(first, len(self._places)))
+        self._agreed += map(self._state, added)
+        self.equalise([added])
+
+    def moved(self) -> list[int]:
+        return [number for number in range(len(self._places)) if self._has_moved(number)]
+
+    def equalise(self, moved: list[list[int]]) -> None:
+        """Give each moved buffer the value that it has on the first process that moved it."""
+        sources = {number: rank for rank, numbers in reversed(list(enumerate(moved))) for number in numbers}
+        if not sources:
+            return
+        own = {number: self._state(number)[0] for number, rank in sources.items() if rank == self._world.rank}
+        values = exchange_values(self._world, "making buffers equal", lambda: own)
+        for number, rank in sources.items():
+            if rank != self._world.rank:
+                self._assign(number, values[rank][number])
+            self._agreed[number] = self._state(number)
+
+    @contextmanager
+    def moving_alike(self, module: nn.Module) -> Iterator[None]:
+        """Skip the copy for changes that all processes make in the same way."""
+        unmoved = [number for number in self._numbers[module] if not self._has_moved(number)]
+        yield
+        for number in unmoved:
+            self._agreed[number] = self._state(number)
+
+    def _assign(self, number: int, value: Tensor | None) -> None:
+        buffer = self._state(number)[0]
+        if buffer is not None and value is not None and buffer.shape == value.shape and not buffer.is_sparse:
+            buffer.data.copy_(value)
+        else:
+            setattr(*self._places[number], None if value is None else value.clone())
+
+    def _state(self, number: int) -> tuple[Tensor | None, int]:
+        buffer = getattr(*self._places[number], None)
+        return buffer, 0 if buffer is None else internals.version(buffer)
+
+    def _has_moved(self, number: int) -> bool:
+        (buffer, version), (agreed, agreed_version) = self._state(number), self._agreed[number]
+        return buffer is not agreed or version != agreed_version

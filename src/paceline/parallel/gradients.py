@@ -1,0 +1,228 @@
+"""Summing the processes' gradients into the gradient of the global batch.
+
+A `.grad` is in one of two states. It is *local* while it holds this process's part of a sum still to be taken,
+and otherwise it is the same on every process. Any set of parameters may be used, on any process.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.config import internals
+from paceline.config.errors import PacelineError, require_same
+from paceline.parallel.buckets import Bucket, copy_from_main, group_into_buckets
+from paceline.parallel.overlap import Overlap, can_overlap
+from paceline.runtime.parcels import exchange_values
+from paceline.runtime.world import World
+from paceline.tensors import nested
+
+
+class Listener:
+    """What the parameters' hooks report to. It holds no parameter, since a cycle through a hook is never freed."""
+
+    on_gradient: Callable[[int], None] | None = None
+    allows_plain_backward = False
+
+
+class _Hook(NamedTuple):
+    listener: Listener
+    number: int
+
+    def __call__(self, _: Tensor) -> None:
+        if self.listener.on_gradient is not None:
+            self.listener.on_gradient(self.number)
+        elif not self.listener.allows_plain_backward:
+            raise PacelineError(
+                "loss.backward() reached a prepared parameter. Call accelerator.backward(loss) instead, on the "
+                "Accelerator that prepared it: that is what weights, scales and sums the gradients. "
+                "For a gradient that is not trained on, use torch.autograd.grad."
+            )
+
+
+class Report(NamedTuple):
+    """What one process has to add."""
+
+    dense: list[int]
+    sparse: list[int]
+    buckets_sent: int
+    changed_after_sending: set[int]
+
+
+class Gradients:
+    def __init__(self, world: World) -> None:
+        self.parameters: list[Tensor] = []
+        self.listener = Listener()
+        self._world = world
+        self._numbers: dict[int, int] = {}
+        self._local: set[int] = set()
+        self._common: dict[int, Tensor] = {}
+        self._overlap: Overlap | None = None
+        self._can_overlap = False
+        self._planned: list[int] = []
+        self._plan: list[list[int]] = []
+
+    def numbers(self, parameters: Iterable[Tensor]) -> list[int]:
+        return [self._numbers[id(parameter)] for parameter in parameters if id(parameter) in self._numbers]
+
+    def unknown(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        return list({id(each): each for each in parameters if id(each) not in self._numbers}.values())
+
+    def add(self, parameters: list[Tensor]) -> None:
+        """Take charge of more parameters, starting them from the main process's values."""
+        shapes = self._world.exchange("prepare of parameters", list(map(nested.describe, parameters)))
+        advice = "Build the same model and optimizer on every process."
+        require_same("the number of parameters", [len(each) for each in shapes], advice)
+        for number, column in enumerate(zip(*shapes, strict=True)):
+            require_same(f"parameter {number}", column, advice)
+        if self._world.size > 1:
+            copy_from_main(self._world, parameters)
+        for parameter in parameters:
+            self._numbers[id(parameter)] = len(self.parameters)
+            _replace_hook(parameter, _Hook(self.listener, len(self.parameters)))
+            self.parameters.append(parameter)
+
+    def add_local(self, number: int, part: Tensor) -> None:
+        """Add this process's `part`, which is given up, to a gradient."""
+        parameter = self.parameters[number]
+        kept = parameter.grad if self.counts_here(number) else None
+        parameter.grad = part if kept is None else add_into(kept, part)
+        self._local.add(number)
+
+    def counts_here(self, number: int) -> bool:
+        """Whether this process's `.grad` belongs in the sum. One that all have is counted on the main process."""
+        return number in self._local or self._world.rank == 0
+
+    @contextmanager
+    def apart(self) -> Iterator[dict[int, Tensor]]:
+        """Run a backward whose gradients go into the yielded dict, and leave every `.grad` as it was."""
+        before = [parameter.grad for parameter in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
+        fresh: dict[int, Tensor] = {}
+        try:
+            with self._listening(lambda _: None):
+                yield fresh
+        finally:
+            for number, (parameter, gradient) in enumerate(zip(self.parameters, before, strict=True)):
+                if parameter.grad is not None:
+                    fresh[number] = parameter.grad
+                parameter.grad = gradient
+
+    @contextmanager
+    def collecting(self, send_early: bool) -> Iterator[None]:
+        """Run a backward that adds to `.grad`. `sum` or `keep_local` must follow."""
+        for number, parameter in enumerate(self.parameters):
+            if parameter.grad is not None and number not in self._local and self._world.size > 1:
+                self._common[number] = parameter.grad
+                if self._world.rank > 0:
+                    parameter.grad = None
+        if send_early and self._can_overlap:
+            self._overlap = Overlap(self._world, self.parameters, self._plan)
+        try:
+            with self._listening(self._note_gradient):
+                yield
+        except BaseException:
+            self._overlap = None
+            self.keep_local()
+            raise
+
+    def keep_local(self) -> None:
+        """Put off the sum."""
+        for number, gradient in self._common.items():
+            if self.parameters[number].grad is None:
+                self.parameters[number].grad = gradient.zero_()
+        self._local.update(self._common)
+        self._common.clear()
+
+    def report(self) -> Report:
+        present = [(number, self.parameters[number].grad) for number in self._local]
+        return Report(
+            [number for number, gradient in present if gradient is not None and not gradient.is_sparse],
+            [number for number, gradient in present if gradient is not None and gradient.is_sparse],
+            self._overlap.sent if self._overlap else 0,
+            self._overlap.changed if self._overlap else set(),
+        )
+
+    def sum(self, reports: list[Report]) -> None:
+        """Sum every gradient that any process reported."""
+        sparse = {number for report in reports for number in report.sparse}
+        dense = {number for report in reports for number in report.dense} - sparse
+        if self._world.size > 1:
+            for number in dense | sparse:
+                parameter = self.parameters[number]
+                if not self.counts_here(number) or parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter) if number in dense else None
+            self._sum_dense(dense, self._finish_overlap(reports, sparse))
+            for number in sorted(sparse):
+                self._sum_sparse(self.parameters[number])
+        for number in self._common.keys() - dense - sparse:
+            self.parameters[number].grad = self._common[number]
+        self._common.clear()
+        self._local.clear()
+
+    def _finish_overlap(self, reports: list[Report], sparse: set[int]) -> set[int]:
+        overlap, self._overlap = self._overlap, None
+        sent = max(report.buckets_sent for report in reports)
+        if not sent:
+            return set()
+        stale = sparse.union(*(report.changed_after_sending for report in reports))
+        return (overlap or Overlap(self._world, self.parameters, self._plan)).finish(sent, stale)
+
+    def _sum_dense(self, numbers: set[int], done: set[int]) -> None:
+        if not numbers:
+            return
+        ordered = sorted(numbers, reverse=True)  # roughly the order in which backward reaches them
+        if ordered != self._planned:
+            parameters = [self.parameters[number] for number in ordered]
+            positions = group_into_buckets(self._world, parameters)
+            self._planned, self._plan = ordered, [[ordered[at] for at in bucket] for bucket in positions]
+            self._can_overlap = can_overlap(self._world, parameters)
+        for planned in self._plan:
+            gradients = [self.parameters[number].grad for number in planned if number not in done]
+            if gradients:
+                bucket = Bucket(gradients)  # type: ignore[arg-type]
+                dist.all_reduce(bucket.flat, group=self._world.group(bucket.flat.device))
+                bucket.write_back()
+
+    def _sum_sparse(self, parameter: Tensor) -> None:
+        own = parameter.grad
+        own = own.coalesce() if own is not None and own.is_sparse else own
+        parts = [part for part in exchange_values(self._world, "a sparse gradient", lambda: own) if part is not None]
+        total = parts[0].clone()
+        for part in parts[1:]:
+            total = add_into(total, part)
+        parameter.grad = total
+
+    def _note_gradient(self, number: int) -> None:
+        self._local.add(number)
+        if self._overlap is not None:
+            self._overlap.note(number)
+
+    @contextmanager
+    def _listening(self, on_gradient: Callable[[int], None]) -> Iterator[None]:
+        self.listener.on_gradient = on_gradient
+        try:
+            yield
+        finally:
+            self.listener.on_gradient = None
+
+
+def add_into(total: Tensor, part: Tensor, factor: float = 1.0) -> Tensor:
+    """`total + factor * part`, in place where the layouts allow."""
+    dense_total = total.to_dense() if total.is_sparse and not part.is_sparse else total
+    return dense_total.add_(part, alpha=factor)
+
+
+def _replace_hook(parameter: Tensor, hook: _Hook) -> None:
+    """A parameter reports to the Accelerator that prepared it last, also if it is unfrozen only later."""
+    hooks = internals.gradient_hooks(parameter)
+    for key in [key for key, other in hooks.items() if isinstance(other, _Hook)]:
+        del hooks[key]
+    if (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference():
+        trainable = parameter.requires_grad
+        parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+        parameter.requires_grad_(trainable)

@@ -1,0 +1,50 @@
+"""Loss scaling for fp16.
+
+It follows `torch.amp.GradScaler`'s schedule, but gradients are unscaled as each backward ends. So `.grad` always
+holds true values, and any mix of backward calls, optimizers and clipping is right with no bookkeeping.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from paceline.config import internals
+
+_GROWTH_INTERVAL = 2000
+_SMALLEST, _LARGEST = 2.0**-24, 2.0**64
+
+
+class LossScaler:
+    def __init__(self) -> None:
+        self.scale = 2.0**16
+        self._good_steps = 0
+        self._judged = True
+        self._backed_off = False
+
+    def get_scale(self) -> float:
+        return self.scale
+
+    @contextmanager
+    def scaling(self, parameters: Sequence[Tensor]) -> Iterator[float]:
+        """Around a backward of the loss times the yielded scale. Powers of two leave earlier gradients exact."""
+        self._judged = self._backed_off = False
+        internals.scale_each(_gradients(parameters), self.scale)
+        try:
+            yield self.scale
+        finally:
+            internals.scale_each(_gradients(parameters), 1 / self.scale)
+
+    def update(self, overflowed: bool) -> None:
+        """Adjust the scale after a step: once for each backward, however many optimizers it fed."""
+        if overflowed and not self._backed_off:
+            self.scale, self._good_steps, self._backed_off = max(self.scale / 2, _SMALLEST), 0, True
+        elif not self._judged:
+            self._good_steps += 1
+            if self._good_steps == _GROWTH_INTERVAL:
+                self.scale, self._good_steps = min(self.scale * 2, _LARGEST), 0
+        self._judged = True
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [parameter.grad.detach() for parameter in parameters if parameter.grad is not None]

@@ -1,0 +1,1 @@
+"""The process group's lifetime, collectives and random streams."""

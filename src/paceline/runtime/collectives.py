@@ -1,0 +1,125 @@
+"""Reduce, broadcast and pad, over any nesting. Each first checks that the processes agree."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.config.errors import PacelineError, require_same
+from paceline.config.settings import one_of
+from paceline.runtime.parcels import exchange_values
+from paceline.runtime.world import World
+from paceline.tensors import nested
+
+SAME_SHAPES = "Pass the same nesting, shapes and dtypes on every process."
+_REDUCTIONS = one_of("sum", "mean", "min", "max")
+_OPS = {
+    "sum": dist.ReduceOp.SUM,
+    "mean": dist.ReduceOp.SUM,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+}
+
+
+def require_numeric(call: str, value: Any) -> None:
+    for leaf in nested.leaves(value):
+        is_number = isinstance(leaf, Tensor | int | float) or (
+            isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"
+        )
+        if not is_number and leaf is not None:
+            raise PacelineError(f"{call} needs tensors or numbers, but got {type(leaf).__name__}. Use gather.")
+
+
+def map_numeric(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply a function on tensors to every number and array too. Each keeps its kind."""
+
+    def apply(leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        if isinstance(leaf, Tensor):
+            return function(leaf.detach())
+        result = function(torch.from_numpy(np.array(leaf)))
+        return result.numpy() if isinstance(leaf, np.ndarray) else result.item()
+
+    return nested.map_leaves(apply, value)
+
+
+def reduce(world: World, value: Any, reduction: str, scale: float, is_real: Callable[[], bool]) -> Any:
+    def report() -> tuple[str, bool, list[bool]]:
+        require_numeric("reduce", value)
+        floats = [isinstance(leaf, float) for leaf in nested.leaves(value) if leaf is not None]
+        return f"{_REDUCTIONS.read(reduction, 'reduction')} of {nested.describe(value)}", is_real(), floats
+
+    descriptions, real, floats = zip(*world.exchange_result("reduce", report), strict=True)
+    require_same("what to reduce", descriptions, SAME_SHAPES)
+    reduction = _REDUCTIONS.read(reduction, "reduction")
+    # A total that starts as 0 is still an int on a process that added nothing to it.
+    is_float = map(any, zip(*floats, strict=True))
+
+    def reduce_tensor(tensor: Tensor) -> Tensor:
+        dtype = torch.float64 if next(is_float) else torch.int64 if tensor.dtype == torch.bool else tensor.dtype
+        total = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if not real[world.rank]:
+            total.fill_(_neutral(reduction, dtype))
+        if world.size > 1:
+            dist.all_reduce(total, _OPS[reduction], world.group(total.device))
+        if reduction == "mean":
+            total = total / sum(real)
+        return total if scale == 1 else total * scale
+
+    return map_numeric(reduce_tensor, value)
+
+
+def _neutral(reduction: str, dtype: torch.dtype) -> float:
+    if reduction in ("sum", "mean"):
+        return 0
+    if dtype.is_floating_point:
+        return torch.inf if reduction == "min" else -torch.inf
+    return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
+
+
+def broadcast(world: World, value: Any, source: int) -> Any:
+    """The source's value. Tensors that the other processes pass are also filled in place."""
+    targets = list(nested.tensors(value))
+
+    def report() -> tuple[Any, str]:
+        if not isinstance(source, int) or not 0 <= source < world.size:
+            raise PacelineError(f"from_process is {source!r}, but must be from 0 to {world.size - 1}.")
+        return value if world.rank == source else None, nested.describe(targets)
+
+    values, shapes = zip(*exchange_values(world, f"broadcast from process {source}", report), strict=True)
+    given = {rank: shape for rank, shape in enumerate(shapes) if shape != "[]" or rank == source}
+    require_same("the tensors to broadcast", given, "Pass equal shapes and dtypes, or None on the receivers.")
+    if world.rank == source or not targets:
+        return values[source]
+    remaining = iter(targets)
+    with torch.no_grad():
+        return nested.map_tensors(lambda tensor: next(remaining).copy_(tensor), values[source])
+
+
+def pad(world: World, value: Any, dim: int, fill: float, first: bool) -> Any:
+    def has_dim(tensor: Tensor) -> bool:
+        return -tensor.ndim <= dim < tensor.ndim
+
+    own = [tensor.shape[dim] if has_dim(tensor) else None for tensor in nested.tensors(value)]
+    lengths = world.exchange("pad_across_processes", own)
+    require_same(
+        "what to pad",
+        [f"{len(each)} tensors, {len(each) - each.count(None)} of them with dimension {dim}" for each in lengths],
+        SAME_SHAPES,
+    )
+    longest = (max(length or 0 for length in column) for column in zip(*lengths, strict=True))
+
+    def pad_tensor(tensor: Tensor) -> Tensor:
+        target = next(longest)
+        if not has_dim(tensor) or tensor.shape[dim] == target:
+            return tensor
+        shape = list(tensor.shape)
+        shape[dim] = target - shape[dim]
+        padding = tensor.new_full(shape, fill)
+        return torch.cat([padding, tensor] if first else [tensor, padding], dim)
+
+    return nested.map_tensors(pad_tensor, value)

@@ -1,0 +1,90 @@
+"""Sending any Python value to all processes. Its tensors travel on their own device, outside the pickle."""
+
+import io
+import pickle
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.config.errors import PacelineError
+from paceline.runtime.world import World
+
+_ALIGNMENT = 16  # enough to view the bytes as any dtype
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.tensors: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
+        self.lengths: dict[str, int] = defaultdict(int)
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            return None
+        kind = value.device.type
+        offset = self.lengths[kind]
+        self.tensors[kind].append((offset, value))
+        self.lengths[kind] += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return kind, offset, value.dtype, tuple(value.shape)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, payloads: dict[str, Tensor]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self._payloads = payloads
+
+    def persistent_load(self, place: Any) -> Tensor:
+        kind, offset, dtype, shape = place
+        return _view(self._payloads[kind], offset, dtype, shape)
+
+
+def exchange_values(world: World, call: str, compute: Callable[[], Any]) -> list[Any]:
+    """Every process's `compute()`, in rank order. Tensors from the others are views of one buffer."""
+    if world.size == 1:
+        return [compute()]
+    file = io.BytesIO()
+    packer = _Packer(file)
+    own = None
+
+    def pack() -> tuple[bytes, dict[str, int]]:
+        nonlocal own
+        own = compute()
+        try:
+            packer.dump(own)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise PacelineError(f"{call} cannot send this value to other processes: {error}") from error
+        return file.getvalue(), dict(packer.lengths)
+
+    messages = world.exchange_result(call, pack)
+    payloads: list[dict[str, Tensor]] = [{} for _ in messages]
+    for kind in sorted({kind for _, lengths in messages for kind in lengths}):
+        lengths = [lengths.get(kind, 0) for _, lengths in messages]
+        for payload, received in zip(payloads, _transfer(world, kind, lengths, packer.tensors[kind]), strict=True):
+            payload[kind] = received
+    return [
+        own if rank == world.rank else _Unpacker(skeleton, payloads[rank]).load()
+        for rank, (skeleton, _) in enumerate(messages)
+    ]
+
+
+def _transfer(world: World, kind: str, lengths: list[int], tensors: list[tuple[int, Tensor]]) -> list[Tensor]:
+    senders = [rank for rank, length in enumerate(lengths) if length]
+    own = torch.empty(max(lengths), dtype=torch.uint8, device=kind)
+    for offset, tensor in tensors:
+        _view(own, offset, tensor.dtype, tensor.shape).copy_(tensor.detach())
+    group = world.group(own.device)
+    if len(senders) > 1:
+        received = [torch.empty_like(own) for _ in lengths]
+        dist.all_gather(received, own, group)
+        return received
+    if senders:
+        dist.broadcast(own, senders[0], group)
+    return [own] * world.size
+
+
+def _view(payload: Tensor, offset: int, dtype: torch.dtype, shape: Any) -> Tensor:
+    return payload[offset : offset + torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)

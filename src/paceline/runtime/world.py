@@ -1,0 +1,183 @@
+"""The process group and its lifetime: the one piece of state that every `Accelerator` of a process shares."""
+
+import atexit
+import itertools
+import operator
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from paceline.config.environment import Placement, loopback_only, read_placement
+from paceline.config.errors import PacelineError, require_same
+from paceline.config.settings import Config
+from paceline.runtime.devices import can_communicate, choose_device
+from paceline.runtime.messages import all_gather_bytes
+from paceline.runtime.streams import RandomStreams, seed_generators
+from paceline.shm import backend
+
+T = TypeVar("T")
+
+_CPU = torch.device("cpu")
+_current: "World | None" = None
+_generations = itertools.count()
+
+
+class World:
+    """The processes of a job, as one of them sees it."""
+
+    def __init__(self, placement: Placement, device: torch.device, config: Config) -> None:
+        self.placement = placement
+        self.rank, self.size = placement.rank, placement.size
+        self.streams = RandomStreams(self.rank)
+        self.cleanup = ExitStack()
+        """Whatever is to be undone when the process leaves the job."""
+        self.has_tried_pinning = False
+        self._pid = os.getpid()
+        self._timeout = timedelta(seconds=config.timeout)
+        self._groups: dict[tuple[str, str], dist.ProcessGroup] = {}
+        self._cpu_backend = "gloo" if config.transport == "gloo" else backend.register()
+        with loopback_only() if self.size == 1 else nullcontext():
+            if not dist.is_initialized():
+                self._start_default_group(device if can_communicate(device) else _CPU)
+            self.host = self.group(_CPU)
+            """The group for CPU tensors and for messages, which therefore never wait on a GPU."""
+        self._default = dist.group.WORLD
+
+    def group(self, device: torch.device, purpose: str = "") -> dist.ProcessGroup:
+        """The group that carries tensors on `device`. All processes must first ask for it together."""
+        key = (device.type, purpose)
+        if key not in self._groups:
+            self._groups[key] = dist.new_group(backend=self._backend(device), timeout=self._timeout)
+        return self._groups[key]
+
+    def transport(self, device: torch.device) -> str:
+        if device.type != "cpu":
+            return self._backend(device)
+        return backend.NAME if backend.is_shared_memory(self.host) else "gloo"
+
+    def exchange(self, call: str, value: T) -> list[T]:
+        """Every process's `value`, in rank order. All must name the same `call`."""
+        return [value] if self.size == 1 else self.exchange_result(call, lambda: value)
+
+    def exchange_result(self, call: str, compute: Callable[[], T]) -> list[T]:
+        """Like `exchange`, and if `compute` refuses its input on any process, all raise that error."""
+        if self.size == 1:
+            return [compute()]
+        try:
+            own: tuple[str, Any, str | None] = (call, compute(), None)
+        except PacelineError as error:
+            own = (call, None, str(error))
+        received = all_gather_bytes(self.host, call, pickle.dumps(own))
+        messages = [own if rank == self.rank else pickle.loads(data) for rank, data in enumerate(received)]
+        if any(message[0] != call for message in messages):
+            advice = "Every process must make the same calls in the same order. Look for a branch that only some take."
+            require_same("what to do next", [message[0] for message in messages], advice)
+        refusals = {rank: message[2] for rank, message in enumerate(messages) if message[2] is not None}
+        if refusals:
+            rank, refusal = next(iter(refusals.items()))
+            raise PacelineError(refusal if len(refusals) == self.size else f"On process {rank}: {refusal}")
+        return [message[1] for message in messages]
+
+    def share_randomness(self, call: str) -> None:
+        """Give all processes the main one's shared stream."""
+        if self.size > 1:
+            state = self.exchange(call, self.streams.shared_state() if self.rank == 0 else ())[0]
+            self.streams.set_shared_state(state)
+
+    def adopt(self, device: torch.device, config: Config) -> None:
+        """Serve one more `Accelerator`, with its device and settings."""
+        if self.size > 1:
+            self.group(device)
+        if device.type != "cpu":
+            self.streams.device = device
+        if "timeout" in config.sources:
+            self._timeout = timedelta(seconds=config.timeout)
+            for group in self._groups.values():
+                group.set_timeout(self._timeout)
+        actual = self.transport(_CPU)
+        if config.transport not in ("auto", actual):
+            raise PacelineError(
+                f"{config.sources['transport']} asks for {config.transport}, but this job runs on {actual}. Shared "
+                "memory needs all processes on one Linux host, and a process's first Accelerator sets the transport."
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return dist.is_initialized() and dist.group.WORLD is self._default
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # a forked child has none of the group's threads
+            self.cleanup.close()
+            # A gloo group that is still running when the interpreter shuts down can abort the process.
+            if self.is_alive:
+                dist.destroy_process_group()
+            self._groups.clear()
+            del self.host
+            self._default = None
+
+    def _backend(self, device: torch.device) -> str:
+        return self._cpu_backend if device.type == "cpu" else dist.get_default_backend_for_device(device)
+
+    def _start_default_group(self, device: torch.device) -> None:
+        store: dist.Store
+        if self.size == 1:
+            store = dist.HashStore()
+        else:
+            store, _, _ = next(dist.rendezvous("env://", self.rank, self.size, timeout=self._timeout))
+            store.set_timeout(self._timeout)
+        name = self._backend(device)
+        dist.init_process_group(
+            name if device.type == "cpu" else f"cpu:gloo,{device.type}:{name}",
+            # The launcher's store outlives a group, and its old keys would mislead a new one.
+            store=dist.PrefixStore(f"paceline/{self.placement.restarts}/{next(_generations)}", store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=self._timeout,
+        )
+        assert dist.group.WORLD is not None
+        self._groups[device.type, ""] = dist.group.WORLD
+
+
+def join(config: Config) -> tuple[World, torch.device]:
+    """Join the job, or return the world that this process already has, with the device to compute on."""
+    global _current
+    if _current is not None and not _current.is_alive:
+        leave()
+    placement = read_placement() if _current is None else _current.placement
+    if _current is None and dist.is_initialized():  # the script started a group of its own
+        placement = replace(placement, rank=dist.get_rank(), size=dist.get_world_size())
+    device = choose_device(placement, config.cpu)
+    is_new = _current is None
+    _current = _current or World(placement, device, config)
+    _current.adopt(device, config)
+    if is_new:
+        _current.share_randomness("Accelerator()")
+    return _current, device
+
+
+@atexit.register
+def leave() -> None:
+    global _current
+    if _current is not None:
+        world, _current = _current, None
+        world.close()
+
+
+def set_seed(seed: int) -> None:
+    """Seed torch, NumPy and Python. Give every process the same seed: Paceline derives what must differ."""
+    try:
+        seed = operator.index(seed) % 2**64
+    except TypeError:
+        raise PacelineError(f"set_seed needs a whole number, but got {seed!r}.") from None
+    if _current is None:
+        torch.manual_seed(seed)  # also seeds devices that start later
+        seed_generators(seed)
+    else:
+        _current.streams.reseed(seed)

@@ -1,0 +1,1 @@
+"""A torch process group that moves data through shared memory."""

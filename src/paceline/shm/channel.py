@@ -1,0 +1,160 @@
+"""Rounds over a shared segment: each process fills its slot, all meet, and each reads the others' slots.
+
+Rounds alternate between two sets of slots. Nobody can start round k + 2 before all have met in round k + 1,
+which they do only after reading round k, so one meeting a round is enough.
+"""
+
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from paceline.config.errors import PacelineError, disagreement, name_processes
+from paceline.shm import semaphore
+from paceline.shm.segment import Segment
+
+_CALL_BYTES = 128
+_FAILURE_BYTES = 4096
+_PROGRESS = struct.Struct("q56x")  # a cache line for each process
+_NAP_SECONDS = 0.05
+_PAGE = 4096
+
+
+def _slot_bytes(size: int) -> int:
+    return max(16, 256 // size) * _PAGE
+
+
+def _offsets(size: int) -> list[int]:
+    """Where the semaphores, progress counters, calls, slots and end lie. The failure note comes first."""
+    lengths = [
+        _FAILURE_BYTES,
+        2 * size * semaphore.SIZE,
+        size * _PROGRESS.size,
+        2 * size * _CALL_BYTES,
+        2 * size * _slot_bytes(size),
+    ]
+    return list(accumulate(lengths))
+
+
+def segment_bytes(size: int) -> int:
+    return _offsets(size)[-1]
+
+
+def label(call: str) -> bytes:
+    """The fixed-width description of a call that every process compares with its own."""
+    text = call.encode()
+    if len(text) > _CALL_BYTES:
+        text = text[: _CALL_BYTES - 16] + b"... #%08x" % zlib.crc32(text)
+    return text.ljust(_CALL_BYTES)
+
+
+class Channel:
+    def __init__(self, segment: Segment, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.slot_bytes = _slot_bytes(size)
+        self._segment, self._memory = segment, segment.memory
+        self._round = 0
+        signals, self._progress, self._calls, self._data, _ = _offsets(size)
+        tables = [
+            [
+                semaphore.Semaphore(self._memory, signals + (side * size + owner) * semaphore.SIZE)
+                for owner in range(size)
+            ]
+            for side in range(2)
+        ]
+        self._own = [table[rank] for table in tables]
+        self._peers = [table[:rank] + table[rank + 1 :] for table in tables]
+        self._raw = [
+            [memoryview(self._memory)[offset : offset + self.slot_bytes] for offset in self._slot_offsets(side)]
+            for side in range(2)
+        ]
+        self._views = lru_cache(maxsize=256)(self._make_views)
+        for own in self._own:
+            own.initialise()
+        segment.claim(rank)
+
+    def slots(self, dtype: torch.dtype, length: int) -> list[Tensor]:
+        """The first `length` elements of every process's slot in the coming round."""
+        return self._views(self._round % 2, dtype, length)
+
+    def raw_slots(self) -> list[memoryview]:
+        """Every process's whole slot in the coming round, as bytes."""
+        return self._raw[self._round % 2]
+
+    def meet(self, call: bytes) -> None:
+        """End the round: wait for all, and check that they make the same call."""
+        memory, side = self._memory, self._round % 2
+        if memory[0]:
+            raise self._recorded_failure()
+        calls = self._calls + side * self.size * _CALL_BYTES
+        mine = calls + self.rank * _CALL_BYTES
+        memory[mine : mine + _CALL_BYTES] = call
+        peers, own = self._peers[side], self._own[side]
+        for peer in peers:
+            peer.post()
+        self._round += 1
+        _PROGRESS.pack_into(memory, self._progress + self.rank * _PROGRESS.size, self._round)
+        for _ in peers:
+            if not own.take_soon():
+                self._sleep_on(own, call)
+        made = memory[calls : calls + self.size * _CALL_BYTES]
+        if made != call * self.size:
+            sides = (made[at : at + _CALL_BYTES].decode().strip() for at in range(0, len(made), _CALL_BYTES))
+            raise disagreement(
+                "a collective call",
+                dict(enumerate(sides)),
+                "Every process must make the same calls in the same order, with equal shapes and dtypes.",
+            )
+
+    def fail(self, error: BaseException) -> None:
+        """Make every later round raise, on every process: after a broken one, nobody knows where the rest are."""
+        if not self._memory[0]:
+            text = str(error) if isinstance(error, PacelineError) else f"Process {self.rank} raised {error!r}."
+            self._memory[1:_FAILURE_BYTES] = text.encode()[: _FAILURE_BYTES - 1].ljust(_FAILURE_BYTES - 1)
+            self._memory[0] = 1
+
+    def close(self) -> None:
+        self._views.cache_clear()
+        self._segment.close()
+
+    def _recorded_failure(self) -> PacelineError:
+        return PacelineError(self._memory[1:_FAILURE_BYTES].decode(errors="replace").strip())
+
+    def _sleep_on(self, own: semaphore.Semaphore, call: bytes) -> None:
+        deadline = time.monotonic() + self.timeout
+        while not own.take_within(_NAP_SECONDS):
+            if self._memory[0]:
+                raise self._recorded_failure()
+            waiting = f"while process {self.rank} waited in {call.decode().strip()}"
+            gone = [rank for rank in self._absent() if not self._segment.is_claimed(rank)]
+            # Looked up again, since a process may arrive and then end in good order between the two checks.
+            if gone := [rank for rank in self._absent() if rank in gone]:
+                raise PacelineError(
+                    f"{name_processes(gone).capitalize()} ended {waiting}. "
+                    "If it failed, its own error is the cause; if not, it skipped a call that all must make."
+                )
+            if time.monotonic() > deadline and (late := list(self._absent())):
+                raise PacelineError(
+                    f"{name_processes(late).capitalize()} did not come within {self.timeout:g} s {waiting}. "
+                    "Every process must make this call; if one is only slow, raise `timeout`."
+                )
+
+    def _absent(self) -> Iterator[int]:
+        for rank in range(self.size):
+            if _PROGRESS.unpack_from(self._memory, self._progress + rank * _PROGRESS.size)[0] < self._round:
+                yield rank
+
+    def _slot_offsets(self, side: int) -> list[int]:
+        return [self._data + (side * self.size + rank) * self.slot_bytes for rank in range(self.size)]
+
+    def _make_views(self, side: int, dtype: torch.dtype, length: int) -> list[Tensor]:
+        with torch.inference_mode(False):  # the views outlive the caller's mode
+            return [
+                torch.frombuffer(self._memory, dtype=dtype, count=max(length, 1), offset=offset)[:length]
+                for offset in self._slot_offsets(side)
+            ]

@@ -1,0 +1,216 @@
+"""The `torch.distributed` face of the shared-memory transport."""
+
+# torch declares these methods with overloads and argument names that differ from release to release.
+# mypy: disable-error-code="override, assignment"
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.config import internals
+from paceline.config.errors import PacelineError
+from paceline.shm import algorithms
+from paceline.shm.channel import Channel, label
+from paceline.shm.queue import Queue, Work
+
+
+class SharedMemoryGroup(dist.ProcessGroup):
+    """All-reduce, all-gather, reduce-scatter, broadcast and barrier in shared memory; gloo for the rest."""
+
+    def __init__(self, channel: Channel, store: dist.Store, gloo: Any) -> None:
+        super().__init__(channel.rank, channel.size)  # type: ignore[call-arg]
+        self._store = store
+        internals.attach_gloo(self, gloo)
+        self.channel = channel
+        self._queue = Queue(channel)
+
+    def getBackendName(self) -> str:
+        return "shm"
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.channel.timeout = timeout.total_seconds()
+        super().set_timeout(timeout)
+
+    def shutdown(self) -> None:
+        self._queue.close()
+        self.channel.close()
+        super().shutdown()
+
+    def all_gather_bytes(self, name: str, data: bytes) -> list[bytes]:
+        """Every process's bytes, of any length. `name` is what the others see if they are in another call."""
+        received: list[bytes] = []
+        call = _describe(name)
+        self._start(lambda: received.extend(algorithms.all_gather_bytes(self.channel, call, data)), [], None)
+        return received
+
+    def barrier(self, opts: Any = None, **_: Any) -> Work:
+        return self._start(partial(self.channel.meet, _describe("barrier")), [], opts)
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+        tensors = _listed(tensors)
+        op = _reduction(opts)
+        if len(tensors) != 1 or tensors[0].is_sparse or op not in algorithms.REDUCTIONS:
+            self._announce(f"all_reduce({op}) on gloo", tensors, opts)
+            return super().allreduce(tensors, opts or dist.AllreduceOptions())
+        return self._start(partial(self._all_reduce, tensors[0], op), tensors, opts)
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        return self._start_each(partial(self._all_reduce, op=_reduction(opts)), [tensors], opts)
+
+    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
+        root = opts if isinstance(opts, int) else opts.rootRank
+        return self._start_each(partial(self._broadcast, root=root), [_listed(tensors)], opts)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        lists = [outputs] if isinstance(inputs, Tensor) else outputs
+        return self._start_each(self._all_gather, [lists, _listed(inputs)], opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._start_each(self._all_gather, [[output], [input]], opts)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._start_each(self._all_gather, [outputs, inputs], opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        lists = [inputs] if isinstance(outputs, Tensor) else inputs
+        scatter = partial(self._reduce_scatter, op=_reduction(opts))
+        return self._start_each(scatter, [_listed(outputs), lists], opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self.reduce_scatter(outputs, inputs, opts)
+
+    # The same calls, under the names that torch used before 2.13.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    # gloo compares nothing, so its collectives are announced in shared memory first.
+
+    def reduce(self, tensors: Any, opts: Any) -> Any:
+        self._announce(f"reduce({_reduction(opts)}) to {opts.rootRank}", tensors, opts)
+        return super().reduce(tensors, opts)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        self._announce(f"gather to {opts.rootRank}", inputs, opts)
+        return super().gather(outputs, inputs, opts)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        self._announce(f"scatter from {opts.rootRank}", outputs, opts)
+        return super().scatter(outputs, inputs, opts)
+
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        self._announce(f"all_to_all of {inputs[0].dtype}", [], opts)
+        return super().alltoall(outputs, inputs, opts)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any
+    ) -> Any:
+        self._announce(f"all_to_all of {input.dtype} rows of {tuple(input.shape[1:])}", [], opts)
+        return super().alltoall_base(output, input, output_sizes, input_sizes, opts)
+
+    def _announce(self, name: str, tensors: Sequence[Tensor], opts: Any) -> None:
+        like = (tensors[0].dtype, *(tensor.shape for tensor in tensors)) if tensors else ()
+        self._start(partial(self.channel.meet, _describe(name, *like)), [], opts)
+
+    def _start(self, collective: Callable[[], None], outputs: list[Tensor], opts: Any) -> Work:
+        return self._queue.run(collective, outputs, background=getattr(opts, "asyncOp", False))
+
+    def _start_each(self, collective: Callable[..., None], columns: list[list[Any]], opts: Any) -> Work:
+        def run_all() -> None:
+            for arguments in zip(*columns, strict=True):
+                collective(*arguments)
+
+        return self._start(run_all, [tensor for item in columns[0] for tensor in _listed(item)], opts)
+
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        flat = _flat(tensor)
+        algorithms.all_reduce(self.channel, _describe(f"all_reduce({op})", tensor.dtype, tensor.shape), flat, op)
+        _write_back(tensor, flat)
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        if not 0 <= root < self.channel.size:
+            raise PacelineError(f"broadcast got source {root} in a group of {self.channel.size} processes.")
+        flat = _flat(tensor)
+        call = _describe(f"broadcast from {root}", tensor.dtype, tensor.shape)
+        algorithms.broadcast(self.channel, call, flat, root)
+        _write_back(tensor, flat)
+
+    def _all_gather(self, outputs: Tensor | list[Tensor], own: Tensor) -> None:
+        flats, parts = self._parts("all_gather", outputs, own)
+        if any(part.numel() != own.numel() for part in parts):
+            raise PacelineError(
+                f"all_gather on process {self.channel.rank} got an input of {own.numel()} elements and outputs "
+                f"of {[part.numel() for part in parts]}. They must be equal; `accelerator.gather` needs no such rule."
+            )
+        algorithms.all_gather(self.channel, _describe("all_gather", own.dtype, own.shape), parts, _flat(own))
+        for output, flat in zip(_listed(outputs), flats, strict=True):
+            _write_back(output, flat)
+
+    def _reduce_scatter(self, output: Tensor, inputs: Tensor | list[Tensor], op: str) -> None:
+        _, parts = self._parts("reduce_scatter", inputs, output)
+        call = _describe(f"reduce_scatter({op})", output.dtype, *(tensor.shape for tensor in _listed(inputs)))
+        flat = _flat(output)
+        algorithms.reduce_scatter(self.channel, call, flat, parts, op)
+        _write_back(output, flat)
+
+    def _parts(self, name: str, whole: Tensor | list[Tensor], own: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Flatten the side of a call that has a part for each process, as one tensor or as a list."""
+        rank, size = self.channel.rank, self.channel.size
+        flats = [_flat(tensor) for tensor in _listed(whole)]
+        single = isinstance(whole, Tensor)
+        parts = list(flats[0].tensor_split(size)) if single else flats
+        if (
+            len(parts) != size
+            or parts[rank].numel() != own.numel()
+            or (single and flats[0].numel() != own.numel() * size)
+            or any(flat.dtype != own.dtype for flat in flats)
+        ):
+            given = [(flat.dtype, flat.numel()) for flat in flats]
+            raise PacelineError(
+                f"{name} on process {rank} needs {size} parts of {own.numel()} elements of {own.dtype}, "
+                f"but got {given}."
+            )
+        return flats, parts
+
+
+@lru_cache(maxsize=4096)
+def _describe(name: str, dtype: torch.dtype | None = None, *shapes: torch.Size) -> bytes:
+    return label(f"{name} of {dtype} {' '.join(str(tuple(shape)) for shape in shapes)}" if shapes else name)
+
+
+def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _reduction(opts: Any) -> str:
+    """The reduction's name, from an options object or from the bare operation that direct callers pass."""
+    op = getattr(opts, "reduceOp", opts)
+    return "sum" if op is None else _op_name(getattr(op, "op", op))
+
+
+@lru_cache
+def _op_name(op: Any) -> str:
+    return str(op.name).lower()
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """The tensor in one dimension, unseen by autograd: a view where possible, otherwise a copy."""
+    data = tensor.data
+    return data if data.ndim == 1 and data.is_contiguous() else data.contiguous().view(-1)
+
+
+def _write_back(tensor: Tensor, flat: Tensor) -> None:
+    if not tensor.is_contiguous():
+        tensor.data.copy_(flat.view(tensor.shape))

@@ -1,0 +1,84 @@
+"""Runs a group's collectives in the order of their calls: at once, or on a thread for `async_op=True`."""
+
+from collections.abc import Callable
+from concurrent import futures
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.config.errors import PacelineError
+from paceline.shm.channel import Channel
+
+
+class Work(dist.Work):
+    """torch's handle on a collective. Unlike one made from a future, its `wait` raises what went wrong."""
+
+    def __init__(self, outputs: list[Tensor], running: futures.Future[None] | None) -> None:
+        super().__init__()
+        self._outputs, self._running = outputs, running
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._running is not None:
+            try:
+                self._running.result(timeout.total_seconds() if timeout else None)
+            except TimeoutError:
+                raise PacelineError(f"The collective did not finish within {timeout}.") from None
+        return True
+
+    def is_completed(self) -> bool:
+        return self._running is None or self._running.done()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Any:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+
+        def finish(_: object = None) -> None:
+            try:
+                outputs = self.result()
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(outputs)
+
+        if self._running is None:
+            finish()
+        else:
+            self._running.add_done_callback(finish)
+        return future
+
+
+class Queue:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._thread = futures.ThreadPoolExecutor(1, "paceline-shm")
+        self._latest: futures.Future[None] | None = None
+
+    def run(self, collective: Callable[[], None], outputs: list[Tensor], background: bool) -> Work:
+        if background:
+            self._latest = self._thread.submit(self._run_in_background, collective)
+            return Work(outputs, self._latest)
+        if self._latest is not None:
+            futures.wait([self._latest])
+            self._latest = None
+        self._run(collective)
+        return Work(outputs, None)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _run(self, collective: Callable[[], None]) -> None:
+        try:
+            collective()
+        except BaseException as error:
+            self._channel.fail(error)
+            raise
+
+    def _run_in_background(self, collective: Callable[[], None]) -> None:
+        with torch.inference_mode():  # the caller may have been in it, and a thread does not inherit that
+            self._run(collective)

@@ -1,0 +1,1 @@
+"""Helpers for tensors and for the nested values that hold them."""

@@ -1,0 +1,36 @@
+"""Wrapping a module's `forward` in place, so that its class, attributes and `state_dict` stay as they were."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class ForwardPatch:
+    """Stands in for `module.forward`. A copy or a pickle of the module gets the plain method back."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.inner: Callable[..., Any] = module.forward
+        # A module has one patch of each kind: that of the `Accelerator` which prepared it last.
+        outer: ForwardPatch | None = None
+        patch = self.inner
+        while isinstance(patch, ForwardPatch):
+            if type(patch) is type(self):
+                if outer is None:
+                    self.inner = patch.inner
+                else:
+                    outer.inner = patch.inner
+            outer, patch = patch, patch.inner
+        functools.update_wrapper(self, self.inner, updated=())
+        module.forward = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if getattr(self.inner, "__func__", None) is type(self.module).forward:
+            # Runs before the copy has its attributes, and so finds the method of the class.
+            return getattr, (self.module, "forward")
+        return functools.partial, (self.inner,)

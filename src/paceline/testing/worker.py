@@ -1,0 +1,60 @@
+"""The process that `paceline.testing.run` sends jobs to. It leaves each as a new process would find it."""
+
+import os
+import pickle
+import secrets
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from paceline.config import environment
+from paceline.config.errors import PacelineError
+from paceline.runtime import world
+from paceline.testing.pool import Job, Outcome
+
+
+def serve(connection: Connection) -> None:
+    while True:
+        try:
+            job = connection.recv()
+        except EOFError:
+            return
+        connection.send(_perform(job))
+
+
+def _perform(job: Job) -> Outcome:
+    environment.replace_all(job.variables)
+    os.chdir(job.folder)
+    sys.path[:] = job.import_path
+    world.set_seed(secrets.randbits(63))
+    torch.set_default_dtype(torch.float32)
+    torch.set_grad_enabled(True)
+    try:
+        function, args, kwargs = pickle.loads(job.call)
+        return Outcome(cloudpickle.dumps(function(*args, **kwargs)))
+    except BaseException as error:
+        return Outcome(_portable(error, job.variables["RANK"]), time.time())
+    finally:
+        world.leave()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _portable(error: BaseException, rank: str) -> bytes:
+    note = f"Raised on process {rank}:\n{traceback.format_exc()}"
+    try:
+        copy = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = PacelineError(repr(error))
+    copy.add_note(note)
+    return bytes(cloudpickle.dumps(copy))
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    serve(Connection(int(sys.argv[1])))

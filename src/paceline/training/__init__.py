@@ -1,0 +1,1 @@
+"""The training step: prepare, backward, accumulation, clipping, optimizers and schedulers."""

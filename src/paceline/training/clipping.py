@@ -1,0 +1,72 @@
+"""Clipping the gradient of the whole batch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.config import internals
+from paceline.config.errors import PacelineError
+from paceline.training.engine import Engine
+
+_DOT_LENGTH = 2**22  # a dot product adds up in fp32, so its error grows with its length
+
+
+def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float) -> Tensor:
+    gradients = _final_gradients(engine, "clip_grad_norm_", parameters, max_norm)
+    norm = total_norm(gradients, float(norm_type))
+    if not norm.is_cpu:  # reading the norm would make the host wait for the device
+        internals.scale_each(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    elif not (factor := max_norm / (norm.item() + 1e-6)) >= 1:
+        internals.scale_each(gradients, factor)
+    return norm
+
+
+def clip_value(engine: Engine, parameters: Any, limit: float) -> None:
+    gradients = _final_gradients(engine, "clip_grad_value_", parameters, limit)
+    # Clamping would hide an overflow from the step that must be skipped for it.
+    if engine.scaler is None or total_norm(gradients).isfinite():
+        for gradient in gradients:
+            gradient.clamp_(-limit, limit)
+
+
+def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Each gradient as a dense tensor that can be changed in place."""
+    values = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient = gradient.coalesce()
+            gradient = gradient.values()
+        if gradient is not None:
+            values.append(gradient.detach() if gradient.requires_grad else gradient)
+    return values
+
+
+def total_norm(gradients: list[Tensor], norm_type: float = 2.0) -> Tensor:
+    if gradients and norm_type == 2 and all(each.is_cpu and each.dtype == torch.float32 for each in gradients):
+        # BLAS reads memory several times faster than torch's own norm does.
+        flats = (each.reshape(-1) for each in gradients)
+        pieces = (piece for flat in flats for piece in (flat.split(_DOT_LENGTH) if len(flat) > _DOT_LENGTH else [flat]))
+        with torch.autocast("cpu", enabled=False):
+            return torch.stack([piece.dot(piece) for piece in pieces]).sum().sqrt()
+    return torch.nn.utils.get_total_norm(gradients, norm_type)
+
+
+def _final_gradients(engine: Engine, call: str, parameters: Any, limit: float) -> list[Tensor]:
+    """Nothing, in the middle of a window: only the whole window's gradient is clipped."""
+    given = [parameters] if isinstance(parameters, Tensor) else parameters
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(each, Tensor) for each in listed):
+        raise PacelineError(
+            f"{call} needs parameters, such as model.parameters(), but got {type(parameters).__name__}."
+        )
+    if not listed:
+        raise PacelineError(f"{call} got no parameters. A generator such as model.parameters() can be used only once.")
+    if not isinstance(limit, int | float | Tensor) or not limit >= 0:
+        raise PacelineError(f"{call} needs a limit of 0 or more, but got {limit!r}.")
+    if not engine.window.is_closing:
+        return []
+    engine.finalise(call, listed)
+    return gradient_values(listed)

@@ -1,0 +1,91 @@
+"""`mean`: the value that one process would have computed over the whole batch."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.config import internals
+from paceline.config.errors import require_same
+from paceline.data.loops import Loops
+from paceline.runtime.collectives import SAME_SHAPES, map_numeric, require_numeric
+from paceline.runtime.parcels import exchange_values
+from paceline.runtime.world import World
+from paceline.tensors import nested
+from paceline.training.loss import Loss, read_count
+from paceline.training.terms import read_terms
+from paceline.training.weighting import SUMS, Decision
+
+_KEY = "paceline_count"
+
+
+class _Count(NamedTuple):
+    size: float
+    is_sum: bool = False
+
+
+class Means:
+    def __init__(self, world: World, loops: Loops) -> None:
+        self._world, self._loops = world, loops
+        self._last_loss: tuple[Tensor, _Count] | None = None
+
+    def remember(self, loss: Loss, decision: Decision) -> None:
+        """Keep a loss's counts, since backward frees the graph that they were read from."""
+        counts = [_Count(weight.counts[self._world.rank], weight.group == SUMS) for weight in decision.weights]
+        self._last_loss = (loss.value.detach(), counts[0])
+        if len(counts) == len(loss.terms):
+            for term, count in zip(loss.terms, counts, strict=True):
+                internals.notes(term.node)[_KEY] = count
+
+    def mean(self, value: Any, count: Any = None) -> Any:
+        def report() -> tuple[list[Tensor], list[_Count | None], float, str]:
+            require_numeric("mean", value)
+            leaves = [leaf for leaf in nested.leaves(value) if leaf is not None]
+            share = self._loops.share_of(value)
+            samples = 1 if share is None else share.sizes[self._world.rank]
+            if count is None:
+                counts = [self._count_of(leaf) if samples else _Count(0) for leaf in leaves]
+            else:
+                counts = [_Count(read_count(count) * bool(samples))] * len(leaves)
+            tensors: list[Tensor] = []
+            map_numeric(lambda tensor: tensors.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+            return tensors, counts, samples, nested.describe(value)
+
+        tensors, counts, samples, shapes = zip(*exchange_values(self._world, "mean", report), strict=True)
+        require_same("what to average", shapes, SAME_SHAPES)
+        columns = zip(zip(*tensors, strict=True), zip(*counts, strict=True), strict=True)
+
+        def average(own: Tensor) -> Tensor:
+            parts, known = next(columns)
+            weights = samples if None in known else [each.size for each in known]
+            is_sum = None not in known and any(each.is_sum for each in known)
+            dtype = torch.promote_types(own.dtype, torch.float32) if own.is_floating_point() else torch.float64
+            # A share with nothing to count has a mean of NaN, which must not spread.
+            counted = [(part.to(dtype), weight) for part, weight in zip(parts, weights, strict=True) if weight]
+            if not counted:
+                return torch.full_like(own, math.nan, dtype=dtype)
+            if not is_sum and all(torch.equal(part, counted[0][0]) for part, _ in counted):
+                return torch.clone(counted[0][0])
+            total = 1 if is_sum else sum(weights)
+            return torch.stack([part * (weight / total) for part, weight in counted]).sum(0)
+
+        return map_numeric(average, value)
+
+    def _count_of(self, leaf: Any) -> _Count | None:
+        """The count that backward used, or would use, if this value is a loss."""
+        if self._world.size == 1 or not (isinstance(leaf, float) or (isinstance(leaf, Tensor) and leaf.numel() == 1)):
+            return None
+        node = getattr(leaf, "grad_fn", None)
+        if node is not None and _KEY in internals.notes(node):
+            return _Count(*internals.notes(node)[_KEY])
+        if self._last_loss is not None:
+            loss, count = self._last_loss
+            number, last = float(leaf if node is None else leaf.detach()), float(loss)  # type: ignore[union-attr]
+            if number == last or (math.isnan(number) and math.isnan(last)):
+                return count
+        try:
+            tokens = None if node is None else read_terms(leaf, None)[0].reduction.tokens  # type: ignore[arg-type]
+        except RuntimeError:  # the graph of an earlier backward, already freed
+            return None
+        return None if tokens is None else _Count(tokens)

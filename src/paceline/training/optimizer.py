@@ -1,0 +1,94 @@
+"""What `step` does on a prepared optimizer. The optimizer keeps its identity and class."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
+from typing import Any
+
+from torch.optim import Optimizer
+
+from paceline.config.errors import PacelineError
+from paceline.data.loops import Loop
+from paceline.training.clipping import gradient_values, total_norm
+from paceline.training.engine import Engine
+from paceline.tuning.fused import fusing
+
+_ATTRIBUTE = "_paceline_stepper"
+
+
+class Stepper:
+    def __init__(self, optimizer: Optimizer, engine: Engine, tune: bool) -> None:
+        earlier = stepper_of(optimizer)
+        self.was_skipped = False
+        """Whether the last step was left out because fp16 gradients overflowed."""
+        self.engine = engine
+        self._optimizer, self._tune = optimizer, tune
+        self._plain_step: Callable[..., Any] = optimizer.step if earlier is None else earlier._plain_step
+        self._skipped_in: list[Loop] = []
+        setattr(optimizer, _ATTRIBUTE, self)
+        if earlier is None:
+            optimizer.step = MethodType(_forwarder(self._plain_step), optimizer)  # type: ignore[method-assign]
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the latest batch made no update. After its loop has ended, that is no longer of note."""
+        window = self.engine.window
+        loops = self._skipped_in if window.is_closing else window.loops
+        return (self.was_skipped or not window.is_closing) and (not loops or any(loop.is_open for loop in loops))
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        engine, optimizer = self.engine, self._optimizer
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if args and callable(args[0]):
+            args = (self._with_global_loss(args[0]), *args[1:])
+        elif kwargs.get("closure") is not None:
+            kwargs["closure"] = self._with_global_loss(kwargs["closure"])
+        self.was_skipped = False
+        if not engine.window.is_closing:
+            engine.put_off_step(parameters)
+            return None
+        engine.adopt_optimizer_parameters()
+        engine.finalise("optimizer.step()", parameters, always=True)
+        if engine.scaler is not None:
+            self.was_skipped = not total_norm(gradient_values(parameters)).isfinite()
+            engine.scaler.update(self.was_skipped)
+            if self.was_skipped:
+                self._skipped_in = engine.loops.running()
+                return None
+        with self._conditions(has_closure=any(map(callable, (*args, *kwargs.values())))):
+            result = self._plain_step(*args, **kwargs)
+        engine.audit.tick()
+        return result
+
+    def _conditions(self, has_closure: bool) -> AbstractContextManager[None]:
+        if has_closure:  # the gradients are yet to be made, by a forward with draws of its own
+            return nullcontext()
+        if not type(self._optimizer).__module__.startswith("torch.optim."):
+            return self.engine.world.streams.shared()  # it may add noise, or round at random
+        return fusing(self._optimizer) if self._tune else nullcontext()
+
+    def _with_global_loss(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """An optimizer such as L-BFGS decides by the closure's loss, which must be the same everywhere."""
+        engine = self.engine
+        if engine.window.has_several or engine.scaler is not None:
+            raise PacelineError("step(closure) cannot be combined with gradient accumulation or fp16.")
+
+        def global_loss() -> Any:
+            loss = closure()
+            return loss if engine.world.size == 1 else engine.means.mean(loss)
+
+        return global_loss
+
+
+def stepper_of(optimizer: Any) -> Stepper | None:
+    stepper: Stepper | None = getattr(optimizer, "__dict__", {}).get(_ATTRIBUTE)
+    return stepper
+
+
+def _forwarder(plain_step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(getattr(plain_step, "__func__", plain_step))  # keeps the marks that schedulers look for
+    def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return getattr(optimizer, _ATTRIBUTE).step(*args, **kwargs)
+
+    return step

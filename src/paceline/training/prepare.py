@@ -1,0 +1,122 @@
+"""What `prepare` does to each kind of object, and in which order."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from paceline.config.errors import PacelineError, require_same
+from paceline.config.settings import Config
+from paceline.data.loader import LoaderOptions, PreparedLoader
+from paceline.parallel.batchnorm import use_global_statistics
+from paceline.precision.autocast import Precision
+from paceline.training.engine import Engine
+from paceline.training.forward import ForwardContext, PreparedForward
+from paceline.training.optimizer import Stepper, stepper_of
+from paceline.training.scheduler import PreparedScheduler
+from paceline.tuning import matmul
+
+_ORDER = ("model", "optimizer", "scheduler", "loader")
+
+
+class Preparer:
+    def __init__(self, engine: Engine, precision: Precision, device: torch.device, config: Config) -> None:
+        self.models: list[nn.Module] = []
+        self.loaders: list[PreparedLoader] = []
+        self._engine, self._world = engine, engine.world
+        self._precision, self._device, self._config = precision, device, config
+        self._context = ForwardContext(engine.loops)
+
+    def prepare(self, objects: Sequence[Any]) -> list[Any]:
+        kinds = self._world.exchange_result("prepare", lambda: [self._kind(each) for each in objects])
+        require_same("what to prepare", kinds, "Pass the same objects in the same order on every process.")
+        prepared = list(objects)
+        for kind in _ORDER:
+            for position in (position for position, each in enumerate(kinds[0]) if each == kind):
+                prepared[position] = getattr(self, kind)(objects[position])
+        return prepared
+
+    def model(self, model: nn.Module) -> nn.Module:
+        engine, world = self._engine, self._world
+        if self._device.type != "cpu" or not all(each.is_cpu for each in model.parameters()):
+            model.to(self._device)
+        engine.gradients.add(engine.gradients.unknown(model.parameters()))
+        if world.size > 1:
+            engine.buffers.add(model)
+            use_global_statistics(model, world, engine.buffers, self._context)
+        if all(
+            world.exchange("prepare", self._config.tune and self._device.type == "cpu" and matmul.onednn_is_faster())
+        ):
+            matmul.use_onednn(model)
+        for part in _callable_parts(model):
+            PreparedForward(part, self._context, self._precision, world.streams)
+        if model not in self.models:
+            self.models.append(model)
+        return model
+
+    def optimizer(self, optimizer: Optimizer) -> Optimizer:
+        if optimizer.state and self._device.type != "cpu":
+            optimizer.load_state_dict(optimizer.state_dict())  # moves the state to its parameters
+        Stepper(optimizer, self._engine, self._config.tune)
+        if optimizer not in self._engine.optimizers:
+            self._engine.optimizers.append(optimizer)
+        self._engine.adopt_optimizer_parameters()
+        return optimizer
+
+    def scheduler(self, scheduler: Any) -> PreparedScheduler:
+        scheduler = scheduler.scheduler if isinstance(scheduler, PreparedScheduler) else scheduler
+        if stepper_of(scheduler.optimizer) is None:
+            self.optimizer(scheduler.optimizer)
+        return PreparedScheduler(scheduler, self._engine)
+
+    def loader(self, loader: DataLoader[Any], options: LoaderOptions | None = None) -> PreparedLoader:
+        if options is None and any(loader is each for each in self.loaders):
+            assert isinstance(loader, PreparedLoader)
+            return loader
+        config, engine = self._config, self._engine
+        options = options or LoaderOptions(None, config.split_batches, config.dispatch_batches, False, self._device)
+        original = loader.original if isinstance(loader, PreparedLoader) else loader
+        prepared = PreparedLoader(original, options, self._world, engine.loops, lambda: engine.window.steps > 1)
+        self.loaders.append(prepared)
+        return prepared
+
+    def _kind(self, value: Any) -> str:
+        if isinstance(value, nn.Module):
+            self._check_model(value)
+            return "model"
+        if isinstance(value, Optimizer):
+            return "optimizer"
+        if isinstance(value, DataLoader):
+            return "loader"
+        if isinstance(getattr(value, "optimizer", None), Optimizer) and hasattr(value, "step"):
+            return "scheduler"
+        # Passing these through would leave every process with all the data, or with a model of its own.
+        if isinstance(value, Dataset | Iterator | list | tuple | Mapping | Tensor | type):
+            raise PacelineError(
+                f"prepare got a {type(value).__name__}. It takes models, optimizers, schedulers and DataLoaders, "
+                "each as an argument of its own. Wrap data in a DataLoader first."
+            )
+        return "other"
+
+    def _check_model(self, model: nn.Module) -> None:
+        for name, parameter in model.named_parameters():
+            if nn.parameter.is_lazy(parameter):
+                raise PacelineError(f"{name} has no shape yet. Run one batch through the model before prepare.")
+            if parameter.is_meta:
+                raise PacelineError(f"{name} is on the meta device. Load the model's weights before prepare.")
+            if self._engine.scaler is not None and parameter.requires_grad and parameter.dtype == torch.float16:
+                raise PacelineError(
+                    f"{name} is fp16, but mixed_precision='fp16' trains fp32 weights. Call model.float()."
+                )
+
+
+def _callable_parts(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, or the members of a container that has no forward of its own."""
+    if isinstance(model, nn.ModuleList | nn.ModuleDict):
+        for child in model.children():
+            yield from _callable_parts(child)
+    else:
+        yield model

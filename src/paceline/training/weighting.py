@@ -1,0 +1,219 @@
+"""Deciding how much each process's part of each term counts, so that the parts add up to the one-process loss.
+
+Every process runs this on every process's facts, and so reaches the same decision or the same error.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from paceline.config.errors import PacelineError, require_same
+from paceline.training.provenance import Provenance, is_replicated
+from paceline.training.terms import Reduction, Scaling
+
+SUMS = -1
+"""The group of terms that are not divided by any count."""
+
+_SAY_WHICH = (
+    "Say what the loss is: backward(loss, count=n) for a mean over n items on this process, "
+    "reduction='mean' for a mean over its samples, or reduction='sum'."
+)
+
+
+class TermFacts(NamedTuple):
+    scaling: Scaling
+    reduction: Reduction
+    provenance: Provenance
+    twin: int
+    """The first term with the same log-softmax."""
+
+
+class Facts(NamedTuple):
+    """One process's loss."""
+
+    samples: int | None
+    """The real samples in its share, if a prepared loader is running."""
+    terms: list[TermFacts]
+    given: str | None = None
+    given_count: float | None = None
+
+
+class Weight(NamedTuple):
+    """A term's count on each process. Terms in one `group` keep their proportions from batch to batch."""
+
+    counts: tuple[float, ...]
+    group: int
+
+    @property
+    def total(self) -> float:
+        return 1.0 if self.group == SUMS else sum(self.counts)
+
+    def on(self, rank: int) -> float:
+        return self.counts[rank] / self.total if self.total else 0.0
+
+
+class Decision(NamedTuple):
+    weights: list[Weight]
+    """One for each term, or a single one for the whole loss."""
+    samples: float
+
+
+def decide(facts: list[Facts]) -> Decision:
+    real = {rank: each for rank, each in enumerate(facts) if each.samples != 0} or dict(enumerate(facts))
+    judge = _Judge(real, len(facts))
+    return Decision(judge.weights(), sum(judge.samples))
+
+
+class _Judge:
+    def __init__(self, real: Mapping[int, Facts], size: int) -> None:
+        self._real, self._size = real, size
+        self._shares = {rank: each.samples for rank, each in real.items()}
+        has_loader = None not in self._shares.values()
+        self.samples = self._spread({rank: (n or 0) if has_loader else 1 for rank, n in self._shares.items()})
+        self._ones = self._spread(dict.fromkeys(real, 1.0))
+        self._counting_divisors: set[int] = set()
+
+    def weights(self) -> list[Weight]:
+        real = self._real
+        first = next(iter(real.values()))
+        if any(each.given for each in real.values()):
+            given = {rank: each.given or "neither count= nor reduction=" for rank, each in real.items()}
+            require_same("the arguments of backward", given, "Pass the same ones on every process.")
+            if first.given == "count=":
+                return [Weight(self._spread({rank: each.given_count or 0 for rank, each in real.items()}), 0)]
+            return [self._whole(first.given == "reduction='mean'")]
+        if (looped := self._term_for_each_sample()) is not None:
+            return [looped]
+        require_same("the number of terms in the loss", {r: len(each.terms) for r, each in real.items()}, _SAY_WHICH)
+        columns = [{rank: each.terms[at] for rank, each in real.items()} for at in range(len(first.terms))]
+        weights: list[Weight | None] = []
+        by_samples = None
+        for position, column in enumerate(columns):
+            weight = self._weigh(column, position)
+            if weight is not None and weight.group != SUMS:
+                twin = weights[at] if (at := column[min(column)].twin) < position else None
+                if twin is not None and twin.group != SUMS and twin.counts == weight.counts:
+                    weight = twin
+                elif self._follows_samples(column):
+                    by_samples = position if by_samples is None else by_samples
+                    weight = weight._replace(group=by_samples)
+            weights.append(weight)
+        self._check_divisors(first.terms, weights)
+        # A term of the parameters alone counts once under any weights that add up to one.
+        means = (weight for weight in weights if weight is not None and weight.group != SUMS)
+        once = next(means, None) or Weight(self.samples, len(weights))
+        return [weight or once for weight in weights]
+
+    def _weigh(self, column: Mapping[int, TermFacts], position: int) -> Weight | None:
+        """None for a term that depends on the parameters alone."""
+        terms = list(column.values())
+        replicated = is_replicated([term.provenance for term in terms])
+        if replicated and not terms[0].provenance.is_gathered:
+            same = all(term.scaling.factor == terms[0].scaling.factor for term in terms)
+            if same or any(term.scaling.by_tensors != 1 for term in terms):
+                return None
+        kinds = {rank: term.reduction.kind for rank, term in column.items()}
+        if set(kinds.values()) == {"mean", "other"}:  # one sample needs no reducing
+            return Weight(self.samples, position)
+        require_same(f"how term {position + 1} of the loss is reduced", kinds, _SAY_WHICH)
+        kind = terms[0].reduction.kind
+        counts = self._counts_of_sum(column, replicated) if kind == "sum" else self._counts_of_mean(column)
+        each = 1 / len(terms) if replicated and kind != "other" else 1.0
+        if counts is None:
+            return Weight(tuple(one * each for one in self._ones), SUMS)
+        return Weight(self._spread({rank: count * each for rank, count in counts.items()}), position)
+
+    def _counts_of_mean(self, column: Mapping[int, TermFacts]) -> dict[int, float]:
+        counts = {}
+        for rank, (scaling, reduction, *_) in column.items():
+            if reduction.kind == "other":
+                counts[rank] = self.samples[rank]
+            else:
+                count = math.prod(reduction.shape) if reduction.tokens is None else reduction.tokens
+                counts[rank] = count * abs(math.prod(scaling.tensor_divisors))
+        if next(iter(column.values())).reduction.kind == "mean":
+            self._require_same_factor({r: (t.scaling.by_numbers, _numbers(t)) for r, t in column.items()})
+        return counts
+
+    def _counts_of_sum(self, column: Mapping[int, TermFacts], replicated: bool) -> dict[int, float] | None:
+        """What a sum is divided by, if that makes it a mean."""
+        scalings = {rank: term.scaling for rank, term in column.items()}
+        if all(scaling.tensor_divisors for scaling in scalings.values()):
+            return {rank: abs(math.prod(scaling.tensor_divisors)) for rank, scaling in scalings.items()}
+        sizes = {rank: self._sizes(rank, term, replicated) for rank, term in column.items()}
+        for divisors in zip(*(scaling.divisors for scaling in scalings.values()), strict=False):
+            numbers = {rank: divisor.number for rank, divisor in zip(column, divisors, strict=True)}
+            if all(number in sizes[rank] for rank, number in numbers.items()):
+                self._counting_divisors.add(divisors[0].place)
+                return numbers
+        for term in column.values():
+            if term.scaling.divisors or term.scaling.tensor_divisors:
+                raise PacelineError(
+                    f"The loss divides a sum of {math.prod(term.reduction.shape)} values by "
+                    f"{math.prod(_numbers(term)):g}, which could be a count or a constant. {_SAY_WHICH}"
+                )
+        # `1 / n * sum` is a mean, but nobody who types 0.5 or 0.01 means the size of a share.
+        factors = {rank: abs(scaling.by_numbers) for rank, scaling in scalings.items()}
+        typed = len(set(factors.values())) == 1 and all(float(f"{f:.2g}") == f for f in factors.values())
+        inverses = {rank: round(1 / factor, 6) if factor else 0 for rank, factor in factors.items()}
+        if not typed and all(inverse in sizes[rank] for rank, inverse in inverses.items()):
+            return inverses
+        self._require_same_factor({rank: scaling.factor for rank, scaling in scalings.items()})
+        return None
+
+    def _sizes(self, rank: int, term: TermFacts, replicated: bool) -> set[float]:
+        """The numbers that, dividing this sum, would make it a mean."""
+        shape, share = term.reduction.shape, self._shares[rank]
+        if share is not None and replicated:
+            share = int(sum(self.samples))
+        rows = [rows for rows in shape[:1] if not share or rows % share == 0]
+        return {math.prod(shape), *rows, *([share] if share else [])}
+
+    def _term_for_each_sample(self) -> Weight | None:
+        """Recognise `sum(loss_of(sample) for sample in batch) / len(batch)`, with or without the division."""
+        real = self._real.values()
+        if any(len(each.terms) != each.samples for each in real) or all(each.samples == 1 for each in real):
+            return None
+        terms = [(term, each.samples or 1) for each in real for term in each.terms]
+        is_mean = all(share in _numbers(term) for term, share in terms)
+        if len(set(self._shares.values())) == 1:  # then it may be chance that the terms are as many as the samples
+            rows = [(term.reduction.shape[:1] or (1,))[0] % share for term, share in terms]
+            reduced = all(term.reduction.kind != "other" and share > 2 for term, share in terms)
+            if 0 in rows or not (is_mean or reduced):
+                return None
+        if not is_mean and any(term.scaling.divisors or not term.provenance.is_local for term, _ in terms):
+            return None
+        return self._whole(is_mean)
+
+    def _follows_samples(self, column: Mapping[int, TermFacts]) -> bool:
+        """Whether the term's count is sure to stay in proportion to the number of samples."""
+        for rank, (scaling, reduction, *_) in column.items():
+            if reduction.kind == "other":
+                continue
+            if reduction.tokens is not None or reduction.is_selection or scaling.tensor_divisors:
+                return False
+            if reduction.shape[:1] not in ((), (self._shares[rank],)):
+                return False
+        return True
+
+    def _check_divisors(self, terms: list[TermFacts], weights: list[Weight | None]) -> None:
+        for term, weight in zip(terms, weights, strict=True):
+            is_batch_sum = weight is not None and term.reduction.kind == "sum"
+            if not is_batch_sum and any(each.place in self._counting_divisors for each in term.scaling.divisors):
+                raise PacelineError(
+                    "The loss divides a penalty or a mean by this process's share of the batch, so it would grow "
+                    "with the number of processes. Divide only the sum over samples by the share's size."
+                )
+
+    def _require_same_factor(self, factors: Mapping[int, object]) -> None:
+        require_same("a constant factor in the loss", factors, f"Is it made from the share's size? {_SAY_WHICH}")
+
+    def _whole(self, is_mean: bool) -> Weight:
+        return Weight(self.samples, 0) if is_mean else Weight(self._ones, SUMS)
+
+    def _spread(self, values: Mapping[int, float]) -> tuple[float, ...]:
+        return tuple(values.get(rank, 0.0) for rank in range(self._size))
+
+
+def _numbers(term: TermFacts) -> list[float]:
+    return [divisor.number for divisor in term.scaling.divisors]

@@ -1,0 +1,49 @@
+"""Giving each process of a job its own cores, so that its caches stay warm."""
+
+import os
+import socket
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+
+from paceline.runtime.cores import allowed_cores, usable_core_count
+from paceline.runtime.world import World
+
+
+def pin(world: World) -> None:
+    """Pin every process of the job, or none: a job that cannot have its cores to itself is better left to move."""
+    if sys.platform != "linux" or world.has_tried_pinning:
+        return
+    world.has_tried_pinning = True
+    placement, cores = world.placement, allowed_cores()
+    each = len(cores) // placement.local_size
+    own = cores[placement.local_rank * each :][:each]
+    cpus = {cpu for core in own for cpu in core}
+    with ExitStack() as claims:
+        fits = torch.get_num_threads() <= len(cpus) and usable_core_count() == len(cores)
+        claimed = placement.local_size > 1 and fits and all(_claim(cpu, claims) for cpu in cpus)
+        if all(world.exchange("Accelerator()", claimed)):
+            before = os.sched_getaffinity(0)
+            _set_affinity(cpus)
+            claims.callback(_set_affinity, before)
+            undo = world.cleanup.enter_context(claims.pop_all())
+            # Loader workers are there to run beside the trainer, so they get all of the job's cores back.
+            os.register_at_fork(after_in_child=undo.close)
+
+
+def _claim(cpu: int, claims: ExitStack) -> bool:
+    """Bind an abstract socket name: only one process can, and the kernel frees it when that one ends."""
+    claim = claims.enter_context(socket.socket(socket.AF_UNIX))
+    try:
+        claim.bind(f"\0paceline-cpu-{cpu}")
+    except OSError:
+        return False
+    return True
+
+
+def _set_affinity(cpus: set[int]) -> None:
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cpus)
