@@ -33,6 +33,8 @@ def all_reduce(channel: Channel, call: bytes, tensor: Tensor, op: str) -> None:
         slots = channel.slots(piece.dtype, piece.numel())
         slots[channel.rank].copy_(piece)
         channel.meet(call)
+        if channel.size == 2:  # reading its own slot back would take the memory from the peer that is next to write it
+            slots = [piece, slots[1]] if channel.rank == 0 else [slots[0], piece]
         _reduce_into(piece, slots, op)
 
 

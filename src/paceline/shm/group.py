@@ -18,6 +18,8 @@ from paceline.shm import algorithms
 from paceline.shm.channel import Channel, label
 from paceline.shm.queue import Queue, Work
 
+_SUM = dist.ReduceOp.SUM
+
 
 class SharedMemoryGroup(dist.ProcessGroup):
     """All-reduce, all-gather, reduce-scatter, broadcast and barrier in shared memory; gloo for the rest."""
@@ -28,6 +30,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
         internals.attach_gloo(self, gloo)
         self.channel = channel
         self._queue = Queue(channel)
+        self._done = Work([], None)  # nobody reads a blocking call's outputs from its handle
 
     def getBackendName(self) -> str:
         return "shm"
@@ -46,21 +49,17 @@ class SharedMemoryGroup(dist.ProcessGroup):
 
     def all_gather_bytes(self, name: str, data: bytes) -> list[bytes]:
         """Every process's bytes, of any length. `name` is what the others see if they are in another call."""
-        received: list[bytes] = []
-        call = _describe(name)
-        self._start(lambda: received.extend(algorithms.all_gather_bytes(self.channel, call, data)), [], None)
-        return received
+        return self._queue.run(algorithms.all_gather_bytes, self.channel, _describe(name), data)
 
     def barrier(self, opts: Any = None, **_: Any) -> Work:
-        return self._start(partial(self.channel.meet, _describe("barrier")), [], opts)
+        return self._start(opts, [], self.channel.meet, _describe("barrier"))
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:
-        tensors = _listed(tensors)
-        op = _reduction(opts)
+        tensors, op = _listed(tensors), _reduction(opts)
         if len(tensors) != 1 or tensors[0].is_sparse or op not in algorithms.REDUCTIONS:
             self._announce(f"all_reduce({op}) on gloo", tensors, opts)
             return super().allreduce(tensors, opts or dist.AllreduceOptions())
-        return self._start(partial(self._all_reduce, tensors[0], op), tensors, opts)
+        return self._start(opts, tensors, self._all_reduce, tensors[0], op)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         return self._start_each(partial(self._all_reduce, op=_reduction(opts)), [tensors], opts)
@@ -122,17 +121,21 @@ class SharedMemoryGroup(dist.ProcessGroup):
 
     def _announce(self, name: str, tensors: Sequence[Tensor], opts: Any) -> None:
         like = (tensors[0].dtype, *(tensor.shape for tensor in tensors)) if tensors else ()
-        self._start(partial(self.channel.meet, _describe(name, *like)), [], opts)
+        self._start(opts, [], self.channel.meet, _describe(name, *like))
 
-    def _start(self, collective: Callable[[], None], outputs: list[Tensor], opts: Any) -> Work:
-        return self._queue.run(collective, outputs, background=getattr(opts, "asyncOp", False))
+    def _start(self, opts: Any, outputs: list[Tensor], collective: Callable[..., None], *arguments: Any) -> Work:
+        is_async = getattr(opts, "asyncOp", None)  # direct callers may pass no options, and read the handle
+        if is_async:
+            return self._queue.start(outputs, collective, *arguments)
+        self._queue.run(collective, *arguments)
+        return Work(outputs, None) if is_async is None else self._done
 
     def _start_each(self, collective: Callable[..., None], columns: list[list[Any]], opts: Any) -> Work:
         def run_all() -> None:
             for arguments in zip(*columns, strict=True):
                 collective(*arguments)
 
-        return self._start(run_all, [tensor for item in columns[0] for tensor in _listed(item)], opts)
+        return self._start(opts, [tensor for item in columns[0] for tensor in _listed(item)], run_all)
 
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
         flat = _flat(tensor)
@@ -191,18 +194,13 @@ def _describe(name: str, dtype: torch.dtype | None = None, *shapes: torch.Size) 
 
 
 def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+    return tensors if isinstance(tensors, list) else [tensors]
 
 
 def _reduction(opts: Any) -> str:
     """The reduction's name, from an options object or from the bare operation that direct callers pass."""
     op = getattr(opts, "reduceOp", opts)
-    return "sum" if op is None else _op_name(getattr(op, "op", op))
-
-
-@lru_cache
-def _op_name(op: Any) -> str:
-    return str(op.name).lower()
+    return "sum" if op is None or op == _SUM else str(getattr(op, "op", op).name).lower()
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent import futures
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from paceline.config.errors import PacelineError
 from paceline.shm.channel import Channel
+
+T = TypeVar("T")
 
 
 class Work(dist.Work):
@@ -59,26 +61,26 @@ class Queue:
         self._thread = futures.ThreadPoolExecutor(1, "paceline-shm")
         self._latest: futures.Future[None] | None = None
 
-    def run(self, collective: Callable[[], None], outputs: list[Tensor], background: bool) -> Work:
-        if background:
-            self._latest = self._thread.submit(self._run_in_background, collective)
-            return Work(outputs, self._latest)
+    def run(self, collective: Callable[..., T], *arguments: Any) -> T:
         if self._latest is not None:
             futures.wait([self._latest])
             self._latest = None
-        self._run(collective)
-        return Work(outputs, None)
+        return self._run(collective, arguments)
+
+    def start(self, outputs: list[Tensor], collective: Callable[..., None], *arguments: Any) -> Work:
+        self._latest = self._thread.submit(self._run_in_background, collective, arguments)
+        return Work(outputs, self._latest)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _run(self, collective: Callable[[], None]) -> None:
+    def _run(self, collective: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         try:
-            collective()
+            return collective(*arguments)
         except BaseException as error:
             self._channel.fail(error)
             raise
 
-    def _run_in_background(self, collective: Callable[[], None]) -> None:
+    def _run_in_background(self, collective: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         with torch.inference_mode():  # the caller may have been in it, and a thread does not inherit that
-            self._run(collective)
+            self._run(collective, arguments)
