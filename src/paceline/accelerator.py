@@ -66,8 +66,8 @@ class Accelerator:
     def prepare(self, *objects: Any) -> Any:
         """Set up models, optimizers, schedulers and loaders, and return them in the order given."""
         prepared = self._preparer.prepare(objects)
-        if self._preparer.loaders:
-            self._announce()
+        for loader in (each for each in prepared if isinstance(each, PreparedLoader)):
+            self._announce(loader)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def prepare_data_loader(
@@ -95,7 +95,7 @@ class Accelerator:
             None if device_placement is False else self.device,
         )
         prepared = self._preparer.loader(data_loader, options)
-        self._announce()
+        self._announce(prepared)
         return prepared
 
     def backward(
@@ -281,7 +281,7 @@ class Accelerator:
         if goes_first:
             self._world.exchange("main_process_first", None)
 
-    def _announce(self) -> None:
+    def _announce(self, loader: PreparedLoader | None = None) -> None:
         """Say what is running, as soon as the batch is known or training starts without a loader."""
         if not self._has_announced and self.is_main_process:
             size = self.num_processes
@@ -289,8 +289,9 @@ class Accelerator:
             parts = [
                 where if size > 1 else f"1 process on {self.device.type}",
                 "fp32" if self.mixed_precision == "no" else self.mixed_precision,
-                *(loader.describe_batch() for loader in self._preparer.loaders[:1]),
             ]
+            if loader is not None:
+                parts.append(loader.describe_batch())
             if self.gradient_accumulation_steps > 1:
                 parts.append(f"{self.gradient_accumulation_steps} batches a step")
             builtins.print("paceline:", ", ".join(parts), file=sys.stderr)

@@ -23,7 +23,7 @@ class Kind:
     def read(self, value: object, what: str) -> Any:
         try:
             return self.convert(value)
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, OverflowError):
             raise PacelineError(f"{what} is {value!r}, but must be {self.expected}.") from None
 
 

@@ -66,7 +66,7 @@ def gather_for_metrics(world: World, loops: Loops, value: Any) -> Any:
     current = [] if ended else [loop.shares[-1] for loop in running]
     clear = len({tuple(map(bool, share.sizes)) for share in current}) == 1
     fallback = _by_rank([current[-1]] * world.size) if clear else None
-    for loop in ended:
+    for loop in ended or running:
         loop.was_used = True
     return merge(parts, world.rank, InDataOrder(lambda: filter(None, tiers()), loops, fallback))
 

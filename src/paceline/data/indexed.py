@@ -52,25 +52,31 @@ class _Fetcher(Dataset[Loaded]):
 class IndexedReader:
     def __init__(self, loader: DataLoader[Any], reading: Reading, streams: RandomStreams, takers: int) -> None:
         """With `takers` above 1, whole batches are dealt to that many processes in turn."""
-        self._loader, self._reading, self._streams, self._takers = loader, reading, streams, takers
-        self._seed = 0
+        self._tasks = _Tasks(loader, reading, streams, takers)
         self._inner = loader_like(
             loader,
             _Fetcher(loader, reading, streams),
             None if reading.whole else reading.rank,
-            sampler=self,
+            sampler=self._tasks,
             batch_size=None,
             collate_fn=_unchanged,
         )
 
     def start(self, seed: int) -> Iterator[Loaded]:
-        self._seed = seed
+        self._tasks.seed = seed
         return iter(self._inner)
 
+
+class _Tasks:
+    """The inner loader's sampler. It draws at the same moments as the user's loader would."""
+
+    def __init__(self, loader: DataLoader[Any], reading: Reading, streams: RandomStreams, takers: int) -> None:
+        self._loader, self._reading, self._streams, self._takers = loader, reading, streams, takers
+        self.seed = 0
+
     def __iter__(self) -> Iterator[_Task]:
-        """The inner loader's sampler. It draws at the same moments as the user's loader would."""
         sampler = next(inspection.samplers(self._loader))
-        return self._tasks(self._keys(iter(sampler), sampler), self._seed)
+        return self._tasks(self._keys(iter(sampler), sampler), self.seed)
 
     def _keys(self, keys: Iterator[Any], sampler: Any) -> Iterator[tuple[Any, bool]]:
         shared = drawing_shared(keys, self._streams)

@@ -98,7 +98,7 @@ class PreparedLoader(DataLoader[Any]):
         with world.streams.shared():
             reads = world.rank == 0 or not self._options.dispatch_batches
             items = self._reader.start(seed) if reads else iter(())
-        return self._run(self._deal(items), self._loops.begin(self), seed)
+        return self._run(self._deal(items), self._loops.begin(self._options), seed)
 
     def set_epoch(self, epoch: int) -> None:
         """Set `epoch`, and pass it on to a sampler or dataset that takes it."""

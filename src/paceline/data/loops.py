@@ -13,6 +13,8 @@ from paceline.config.errors import PacelineError
 from paceline.data.shares import Layout, Share
 from paceline.tensors import nested
 
+_REMEMBERED = 32  # ended loops, so that a script which prepares a loader each epoch does not grow
+
 
 @dataclass(eq=False)
 class Loop:
@@ -27,7 +29,7 @@ class Loop:
     is_complete: bool = False
     at_last_batch: bool = False
     was_used: bool = False
-    """Trained on, or gathered after it ended."""
+    """Trained on, or gathered."""
     is_spent: bool = False
     """Used before a later loop began, and so an unlikely source of the results now gathered."""
 
@@ -45,7 +47,8 @@ class Loops:
         self._in_forward: Share | None = None
 
     def begin(self, owner: object) -> Loop:
-        self._loops = [loop for loop in self._loops if loop.is_open or loop.owner is not owner]
+        kept = [loop for loop in self._loops if not loop.is_open and loop.owner is not owner][-_REMEMBERED:]
+        self._loops = [loop for loop in self._loops if loop.is_open or loop in kept]
         for loop in self._loops:
             loop.is_spent = loop.was_used
         return Loop(owner, next(self._clock))

@@ -45,8 +45,10 @@ class InDataOrder(ByRank):
         return itertools.chain.from_iterable(self._tiers())
 
     def is_column(self, parts: Sequence[Any]) -> bool:
-        lengths = [len(part) for part in parts]
-        layout = next((each for each in self.layouts() if each.held == lengths), next(self.layouts()))
+        as_samples = [len(part) for part in parts]
+        as_fields = [count_samples(part[0]) if part else None for part in parts]
+        fitting = (each for each in self.layouts() if each.held in (as_samples, as_fields))
+        layout = next(fitting, None) or next(self.layouts())
         return _are_columns(parts, layout.held)
 
     def spans(self, rows: list[int], own: Any) -> list[Span]:
@@ -107,29 +109,40 @@ def _are_columns(parts: Sequence[Any], held: Sequence[int] | None) -> bool:
 
 def _merge_batches(parts: Sequence[Any], rank: int, order: ByRank, place: str) -> list[Any] | None:
     """Join lists that have an entry for each batch of a loop, such as `[model(x) for x in loader]`."""
-    if not isinstance(parts[rank], list):
+    layout = _layout_of_entries(parts, list(order.layouts())) if isinstance(parts[rank], list) else None
+    if layout is None:
         return None
-    for layout in order.layouts():
-        if len(layout.shares) == 1 or any(len(part) != len(layout.shares) for part in parts):
-            continue
-        firsts = [count_samples(part[0]) for part in parts]
-        if None in firsts:  # a scalar for each batch
-            if layout.held == [len(part) for part in parts]:
-                return None
-            return [parts[owner][start] for owner, start, _ in layout.one_per_batch().spans(1)]
-        # A list of samples or of fields can have this length too; one row a sample is the surest sign.
-        if firsts == list(layout.shares[0].held) or (
-            firsts != layout.held and layout.held != [len(part) for part in parts]
-        ):
-            return [
-                merge(
-                    entries,
-                    rank,
-                    ByRank([size > 0 for size in share.sizes], share.held),
-                    f"{place}[{number}]",
-                )
-                for number, (share, *entries) in enumerate(zip(layout.shares, *parts, strict=True))
-            ]
+    if count_samples(parts[rank][0]) is None:  # a scalar for each batch
+        return [parts[owner][start] for owner, start, _ in layout.one_per_batch().spans(1)]
+    return [
+        merge(entries, rank, ByRank([size > 0 for size in share.sizes], share.held), f"{place}[{number}]")
+        for number, (share, *entries) in enumerate(zip(layout.shares, *parts, strict=True))
+    ]
+
+
+def _layout_of_entries(parts: Sequence[Any], layouts: list[Layout]) -> Layout | None:
+    """The loop whose batches the entries are, unless they are better explained as samples or as fields."""
+    lengths = [len(part) for part in parts]
+    loop = next((each for each in layouts if len(each.shares) > 1 and {len(each.shares)} == set(lengths)), None)
+    if loop is None:
+        return None
+    rivals = layouts[: layouts.index(loop) + 1]
+    are_samples = any(each.held == lengths for each in rivals)
+    rows: Any = [list(map(count_samples, entries)) for entries in zip(*parts, strict=True)]
+    if any(None in each for each in rows):
+        return None if are_samples else loop
+    # Rows for each sample, under either reading. One row is the surest sign.
+    as_fields = [{layout.rows_per_sample(each) for each in rows} for layout in rivals]
+    as_batches = {Layout([share]).rows_per_sample(each) for share, each in zip(loop.shares, rows, strict=True)}
+    if {1} in as_fields or (are_samples and as_batches != {1}):
+        return None
+    if as_batches == {1} or all(None in each for each in as_fields):
+        return loop
+    if len(as_batches) == 1 and None not in as_batches and None not in as_fields[-1]:
+        raise PacelineError(
+            f"gather_for_metrics cannot tell whether a list of {lengths[0]} holds batches or fields. "
+            "Join batches with torch.cat, or pass fields as a tuple or dict."
+        )
     return None
 
 

@@ -1,7 +1,6 @@
 """The process group and its lifetime: the one piece of state that every `Accelerator` of a process shares."""
 
 import atexit
-import itertools
 import operator
 import os
 import pickle
@@ -26,7 +25,6 @@ T = TypeVar("T")
 
 _CPU = torch.device("cpu")
 _current: "World | None" = None
-_generations = itertools.count()
 
 
 class World:
@@ -133,10 +131,12 @@ class World:
             store, _, _ = next(dist.rendezvous("env://", self.rank, self.size, timeout=self._timeout))
             store.set_timeout(self._timeout)
         name = self._backend(device)
+        # The launcher's store outlives a group, and its old keys would mislead a new one.
+        prefix = f"paceline/{self.placement.restarts}"
+        generation = store.add(f"{prefix}/joins/{self.rank}", 1)
         dist.init_process_group(
             name if device.type == "cpu" else f"cpu:gloo,{device.type}:{name}",
-            # The launcher's store outlives a group, and its old keys would mislead a new one.
-            store=dist.PrefixStore(f"paceline/{self.placement.restarts}/{next(_generations)}", store),
+            store=dist.PrefixStore(f"{prefix}/{generation}", store),
             rank=self.rank,
             world_size=self.size,
             timeout=self._timeout,

@@ -38,6 +38,7 @@ class Engine:
         self.window = Window(config.gradient_accumulation_steps, self.ledger, loops)
         self.has_gathered_gradients = False
         self._known_sizes: list[int] = []
+        self._usual_term_counts: set[int] = set()
         self._is_syncing = True
         self._has_put_off_sum = False
         self.set_accumulation_steps(config.gradient_accumulation_steps)
@@ -74,7 +75,9 @@ class Engine:
 
         facts, places = zip(*self.world.exchange_result("backward", report), strict=True)
         require_same("(micro-batch, is the last, syncs)", places, "Use accumulate and no_sync alike on all.")
-        decision = decide(list(facts))
+        decision = decide(list(facts), self._usual_term_counts)
+        if not decision.is_loop_over_samples:
+            self._usual_term_counts.add(len(decision.weights))
         self.means.remember(loss, decision)
         if window.has_several:
             self.ledger.notice_changes()

@@ -15,7 +15,7 @@ from torch import Tensor
 from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.parallel.gradients import Gradients, add_into
-from paceline.training.weighting import SUMS, Decision, Weight
+from paceline.training.weighting import SUMS, Decision, Weight, loop_in_doubt
 
 Key = tuple[int, int]
 """Which backward call of the micro-batch, and which group of its terms."""
@@ -44,8 +44,11 @@ class Ledger:
         self._shown: dict[int, tuple[int, int]] = {}
         self._totals: dict[Key, float] = defaultdict(float)
         self._samples_by_call: dict[int, float] = defaultdict(float)
+        self._is_loop_by_call: dict[int, bool] = {}
 
     def count(self, call: int, decision: Decision) -> None:
+        if self._is_loop_by_call.setdefault(call, decision.is_loop_over_samples) != decision.is_loop_over_samples:
+            raise loop_in_doubt()  # samples and elements cannot be added up
         self._samples_by_call[call] += decision.samples
         totals = {(call, weight.group): weight.total for weight in reversed(decision.weights)}
         for key, total in totals.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ _ORDER = ("model", "optimizer", "scheduler", "loader")
 class Preparer:
     def __init__(self, engine: Engine, precision: Precision, device: torch.device, config: Config) -> None:
         self.models: list[nn.Module] = []
-        self.loaders: list[PreparedLoader] = []
+        self.loaders: WeakSet[PreparedLoader] = WeakSet()  # a dropped loader must stop its persistent workers
         self._engine, self._world = engine, engine.world
         self._precision, self._device, self._config = precision, device, config
         self._context = ForwardContext(engine.loops)
@@ -73,14 +74,13 @@ class Preparer:
         return PreparedScheduler(scheduler, self._engine)
 
     def loader(self, loader: DataLoader[Any], options: LoaderOptions | None = None) -> PreparedLoader:
-        if options is None and any(loader is each for each in self.loaders):
-            assert isinstance(loader, PreparedLoader)
+        if options is None and isinstance(loader, PreparedLoader) and loader in self.loaders:
             return loader
         config, engine = self._config, self._engine
         options = options or LoaderOptions(None, config.split_batches, config.dispatch_batches, False, self._device)
         original = loader.original if isinstance(loader, PreparedLoader) else loader
         prepared = PreparedLoader(original, options, self._world, engine.loops, lambda: engine.window.steps > 1)
-        self.loaders.append(prepared)
+        self.loaders.add(prepared)
         return prepared
 
     def _kind(self, value: Any) -> str:

@@ -41,6 +41,8 @@ class Scaling(NamedTuple):
     by_tensors: float = 1.0
     divisors: tuple[Divisor, ...] = ()
     tensor_divisors: tuple[float, ...] = ()
+    is_collected: bool = False
+    """Stacked, or added to a running total, as a loop over samples would do."""
 
     @property
     def factor(self) -> float:
@@ -100,7 +102,9 @@ def softmax_under(term: Term) -> Node | None:
 def _operands(node: Node, scaling: Scaling, place: int) -> list[tuple[Node, int, Scaling]] | None:
     """The single values that this one is a linear combination of, or None if it is a term."""
     name, edges = node.name(), node.next_functions
-    if name in _REDUCTIONS and (stack := edges[0][0]) and stack.name() in ("StackBackward0", "CatBackward0"):
+    stack = edges[0][0] if name in _REDUCTIONS else None
+    if stack and stack.name() in ("StackBackward0", "CatBackward0"):
+        scaling = scaling._replace(is_collected=True)
         edges = stack.next_functions
         if output_shape(stack) != (len(edges),):
             return None
@@ -110,6 +114,8 @@ def _operands(node: Node, scaling: Scaling, place: int) -> list[tuple[Node, int,
     elif name in _UNCHANGING or name in _REDUCTIONS:
         scalings = [scaling]
     elif name.startswith(("AddBackward", "SubBackward")):
+        if not all(child for child, _ in edges):
+            scaling = scaling._replace(is_collected=True)
         scalings = [scaling, scaling.times((saved(node, "alpha") or 0) * (-1 if name[0] == "S" else 1))]
     elif name in ("NegBackward0", "RsubBackward1"):
         scalings = [scaling.times(-1 if name[0] == "N" else -saved(node, "alpha"))]

@@ -4,7 +4,7 @@ Every process runs this on every process's facts, and so reaches the same decisi
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from paceline.config.errors import PacelineError, require_same
@@ -56,12 +56,22 @@ class Decision(NamedTuple):
     weights: list[Weight]
     """One for each term, or a single one for the whole loss."""
     samples: float
+    is_loop_over_samples: bool
 
 
-def decide(facts: list[Facts]) -> Decision:
+def loop_in_doubt() -> PacelineError:
+    return PacelineError(
+        "The loss averages as many terms as the share has samples, which may or may not be chance. If there is a "
+        "term for each sample, pass reduction='mean' to backward. If not, write it as (a + b + ...) / n."
+    )
+
+
+def decide(facts: list[Facts], usual_term_counts: Collection[int]) -> Decision:
+    """`usual_term_counts` are those of earlier losses that were no loop over samples."""
     real = {rank: each for rank, each in enumerate(facts) if each.samples != 0} or dict(enumerate(facts))
     judge = _Judge(real, len(facts))
-    return Decision(judge.weights(), sum(judge.samples))
+    looped = judge.loop_over_samples(usual_term_counts)
+    return Decision([looped] if looped else judge.weights(), sum(judge.samples), looped is not None)
 
 
 class _Judge:
@@ -82,8 +92,6 @@ class _Judge:
             if first.given == "count=":
                 return [Weight(self._spread({rank: each.given_count or 0 for rank, each in real.items()}), 0)]
             return [self._whole(first.given == "reduction='mean'")]
-        if (looped := self._term_for_each_sample()) is not None:
-            return [looped]
         require_same("the number of terms in the loss", {r: len(each.terms) for r, each in real.items()}, _SAY_WHICH)
         columns = [{rank: each.terms[at] for rank, each in real.items()} for at in range(len(first.terms))]
         weights: list[Weight | None] = []
@@ -169,21 +177,31 @@ class _Judge:
         rows = [rows for rows in shape[:1] if not share or rows % share == 0]
         return {math.prod(shape), *rows, *([share] if share else [])}
 
-    def _term_for_each_sample(self) -> Weight | None:
+    def loop_over_samples(self, usual_term_counts: Collection[int]) -> Weight | None:
         """Recognise `sum(loss_of(sample) for sample in batch) / len(batch)`, with or without the division."""
         real = self._real.values()
-        if any(len(each.terms) != each.samples for each in real) or all(each.samples == 1 for each in real):
+        if any(len(each.terms) != each.samples for each in real):
             return None
         terms = [(term, each.samples or 1) for each in real for term in each.terms]
         is_mean = all(share in _numbers(term) for term, share in terms)
-        if len(set(self._shares.values())) == 1:  # then it may be chance that the terms are as many as the samples
-            rows = [(term.reduction.shape[:1] or (1,))[0] % share for term, share in terms]
-            reduced = all(term.reduction.kind != "other" and share > 2 for term, share in terms)
-            if 0 in rows or not (is_mean or reduced):
-                return None
         if not is_mean and any(term.scaling.divisors or not term.provenance.is_local for term, _ in terms):
             return None
-        return self._whole(is_mean)
+        if len(set(self._shares.values())) > 1:
+            return self._whole(is_mean)
+        # With equal shares it may be chance that the terms are as many as the samples.
+        share, reductions = terms[0][1], [term.reduction for term, _ in terms]
+        if share in usual_term_counts or not all(each.terms[0].scaling.is_collected for each in real):
+            return None
+        could_be_batches = [(each.shape[:1] or (1,))[0] % share == 0 or each.is_selection for each in reductions]
+        if not is_mean:
+            is_reduced = share > 2 and all(each.kind != "other" for each in reductions)
+            return self._whole(False) if is_reduced and not any(could_be_batches) else None
+        if any(each.kind == "sum" for each in reductions) and not all(term.provenance.is_local for term, _ in terms):
+            return None
+        is_in_doubt = share > 1 and all(could_be_batches) and reductions[0].kind == "mean"
+        if is_in_doubt and len({tuple(term.reduction for term in each.terms) for each in real}) > 1:
+            raise loop_in_doubt()
+        return self._whole(True)
 
     def _follows_samples(self, column: Mapping[int, TermFacts]) -> bool:
         """Whether the term's count is sure to stay in proportion to the number of samples."""

@@ -1,0 +1,137 @@
+"""The one-process PyTorch reference, and small data and models to compare on."""
+
+import subprocess
+import sys
+import textwrap
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from paceline import Accelerator, PacelineError
+from paceline.testing import run
+
+
+class Plain:
+    """Lets a script written for Paceline run as plain PyTorch."""
+
+    device = torch.device("cpu")
+    clip_grad_norm_ = staticmethod(nn.utils.clip_grad_norm_)
+    clip_grad_value_ = staticmethod(nn.utils.clip_grad_value_)
+
+    def prepare(self, *objects):
+        return objects[0] if len(objects) == 1 else objects
+
+    def prepare_data_loader(self, loader, **_):
+        return loader
+
+    def backward(self, loss, count=None, reduction=None, **options):
+        loss.backward(**options)
+
+    def accumulate(self, *_):
+        return nullcontext()
+
+    no_sync = same_randomness = accumulate
+
+    def gather(self, value, **_):
+        return value
+
+    mean = gather_for_metrics = gather
+
+
+def on(processes, script, *args, **options):
+    """Each process's `script(Accelerator(**options), *args)`."""
+    return run(lambda: script(Accelerator(**options), *args), processes)
+
+
+def errors(processes, script, **options):
+    """The message of the `PacelineError` that every process must get."""
+
+    def attempt():
+        try:
+            script(Accelerator(**options))
+        except PacelineError as error:
+            return str(error)
+        raise AssertionError("this process got no error")
+
+    return run(attempt, processes)
+
+
+def assert_refused(processes, script, *phrases, **options):
+    for message in errors(processes, script, **options):
+        assert all(phrase in message for phrase in phrases), message
+
+
+def assert_all_close(results, expected, tolerance=1e-12):
+    """Every process has the expected result, and all have the very same bits."""
+    for result in results:
+        torch.testing.assert_close(result, expected, rtol=tolerance, atol=tolerance, check_device=False)
+        torch.testing.assert_close(result, results[0], rtol=0, atol=0, check_device=False)
+
+
+def assert_matches_plain(script, processes=(1, 2, 3), tolerance=1e-12, **options):
+    expected = script(Plain())
+    for count in processes:
+        assert_all_close(on(count, script, **options), expected, tolerance)
+
+
+def regression_data(samples, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(samples)
+    return TensorDataset(*(torch.randn(samples, width, generator=generator, dtype=dtype) for width in (4, 3)))
+
+
+def network(*middle, dtype=torch.float64):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 5), *middle, nn.Tanh(), nn.Linear(5, 3)).to(dtype)
+
+
+def squared_error(model, x, y):
+    return (model(x) - y).square().mean()
+
+
+def fit(accelerator, model, loader, loss_of=squared_error, optimizer=None, epochs=2):
+    """The usual loop. `loss_of` returns a loss, or a loss and the other arguments of `backward`."""
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for _ in range(epochs):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                loss = loss_of(model, *batch)
+                loss, options = loss if isinstance(loss, tuple) else (loss, {})
+                accelerator.backward(loss, **options)
+                optimizer.step()
+                optimizer.zero_grad()
+    return model.state_dict()
+
+
+def assert_windows_match_plain(script, batch, layouts=((2, 1), (3, 1), (1, 2), (2, 3)), tolerance=1e-12):
+    """`script(accelerator, batch)` on each (processes, window) equals plain PyTorch with the window as a batch."""
+    for processes, window in layouts:
+        results = on(processes, script, batch, gradient_accumulation_steps=window)
+        assert_all_close(results, script(Plain(), batch * window), tolerance)
+
+
+def ids(count, batch_size, **options):
+    return DataLoader(range(count), batch_size, **options)
+
+
+class Stream(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+def write_script(folder, text, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+PACELINE = [sys.executable, "-m", "paceline"]
+
+
+def launch(*arguments, **options):
+    return subprocess.run([*PACELINE, "launch", *map(str, arguments)], capture_output=True, text=True, **options)

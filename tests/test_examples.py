@@ -1,0 +1,25 @@
+"""The examples, run as a user runs them."""
+
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from support import launch
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_demo_reaches_one_accuracy_on_any_number_of_processes():
+    outputs = [launch("-n", processes, EXAMPLES / "digits.py", check=True).stdout for processes in (1, 2, 3)]
+    (accuracy,) = {re.search(r"Accuracy: ([\d.]+)%", output)[1] for output in outputs}
+    assert float(accuracy) > 97
+
+
+def test_finetuning_on_a_file_saved_on_windows(tmp_path):
+    text = tmp_path / "my text.txt"
+    text.write_text(topics["assignment"], encoding="utf-8-sig", newline="\r\n")
+    arguments = [text, "--samples", 33, "--output", tmp_path / "model"]
+    job = launch("-n", 2, EXAMPLES / "finetune_gpt2.py", *arguments, check=True)
+    before, after = map(float, re.findall(r"Perplexity \w+: ([\d.]+)", job.stdout))
+    assert after < before
+    assert (tmp_path / "model" / "model.safetensors").exists()

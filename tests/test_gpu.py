@@ -1,0 +1,100 @@
+"""The promise on CUDA. Nothing is downloaded. The reference is plain PyTorch on the CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Plain, assert_all_close, assert_refused, fit, ids, network, on, regression_data, squared_error
+from torch import nn
+from torch.utils.data import DataLoader
+
+from paceline import set_seed
+
+pytestmark = pytest.mark.gpu
+PROCESSES = pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.gpu(count=2))])
+
+
+def to_cpu(state):
+    return {name: value.cpu() for name, value in state.items()}
+
+
+@PROCESSES
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_weights_match_plain_pytorch(processes, window, kind):
+    def loss_of(model, x, y):
+        labels = y.argmax(1).masked_fill(x[:, 0] > 1, -100)
+        return F.cross_entropy(model(x), labels) + squared_error(model, x, y)
+
+    def script(accelerator, batch):
+        model = network()
+        loader = DataLoader(regression_data(50), batch, shuffle=True, pin_memory=True)
+        return to_cpu(fit(accelerator, model, loader, loss_of, kind(model.parameters(), lr=0.01)))
+
+    assert_all_close(on(processes, script, 6, gradient_accumulation_steps=window), script(Plain(), 6 * window), 1e-7)
+
+
+@PROCESSES
+def test_batchnorm(processes):
+    def script(accelerator):
+        return to_cpu(fit(accelerator, network(nn.BatchNorm1d(5)), DataLoader(regression_data(50), 12)))
+
+    assert_all_close(on(processes, script), script(Plain()), 1e-10)
+
+
+@PROCESSES
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_stays_near_fp32(processes, precision):
+    def script(accelerator):
+        loader = DataLoader(regression_data(24, torch.float32), 6)
+        model = network(dtype=torch.float32)
+        return to_cpu(fit(accelerator, model, loader, lambda *batch: 0.1 * squared_error(*batch)))
+
+    assert_all_close(on(processes, script, mixed_precision=precision), script(Plain()), 3e-3)
+
+
+@PROCESSES
+def test_batches_and_results_are_on_the_device(processes):
+    def script(accelerator):
+        gathered = torch.cat([accelerator.gather_for_metrics(batch) for batch in accelerator.prepare(ids(5, 2))])
+        return gathered.tolist(), gathered.device == accelerator.device, accelerator.transport
+
+    assert on(processes, script) == [([0, 1, 2, 3, 4], True, "nccl")] * processes
+
+
+@PROCESSES
+def test_device_draws_differ_in_a_loop_and_repeat(processes):
+    def script(accelerator):
+        set_seed(0)
+        inside = [torch.rand((), device="cuda").item() for _ in accelerator.prepare(ids(4, 2))]
+        return inside, torch.rand((), device="cuda").item()
+
+    results = on(processes, script)
+    assert results == on(processes, script)
+    assert len({value for inside, _ in results for value in inside}) == 2 * processes
+    assert len({after for _, after in results}) == 1
+
+
+def test_step_does_not_wait_for_the_device():
+    def script(accelerator):
+        model, (x, y) = network(), (each.cuda() for each in regression_data(8).tensors)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        try:
+            for mode in ("default", "error"):
+                torch.cuda.set_sync_debug_mode(mode)
+                accelerator.backward(squared_error(model, x, y))
+                accelerator.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return optimizer.state[model[0].weight]["step"].item()
+
+    assert on(1, script) == [2]
+
+
+def test_cpu_setting_wins():
+    assert on(2, lambda accelerator: (accelerator.device.type, accelerator.transport), cpu=True) == [("cpu", "shm")] * 2
+
+
+def test_more_processes_than_devices_is_refused():
+    assert_refused(torch.cuda.device_count() + 1, lambda _: None, "Start fewer processes")
