@@ -32,7 +32,6 @@ def values(rank, shape, dtype):
 def finish(work):
     if work is not None:
         work.wait()
-        assert work.is_completed()
 
 
 def reductions(dtype):

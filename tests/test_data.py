@@ -126,7 +126,9 @@ def test_each_process_loads_only_its_share():
 
 def test_user_is_told_that_processes_idle():
     def script(accelerator):
-        with pytest.warns(UserWarning, match="1 of 2 processes idle") if accelerator.is_main_process else torch.no_grad():
+        with (
+            pytest.warns(UserWarning, match="1 of 2 processes idle") if accelerator.is_main_process else torch.no_grad()
+        ):
             return len(accelerator.prepare(ids(4, 1)))
 
     assert on(2, script) == [4, 4]

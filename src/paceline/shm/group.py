@@ -26,7 +26,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
 
     def __init__(self, channel: Channel, store: dist.Store, gloo: Any) -> None:
         super().__init__(channel.rank, channel.size)  # type: ignore[call-arg]
-        self._store = store
+        self._store, self._gloo = store, gloo
         internals.attach_gloo(self, gloo)
         self.channel = channel
         self._queue = Queue(channel)
@@ -58,7 +58,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
         tensors, op = _listed(tensors), _reduction(opts)
         if len(tensors) != 1 or tensors[0].is_sparse or op not in algorithms.REDUCTIONS:
             self._announce(f"all_reduce({op}) on gloo", tensors, opts)
-            return super().allreduce(tensors, opts or dist.AllreduceOptions())
+            return self._gloo.allreduce(tensors, opts or dist.AllreduceOptions())
         return self._start(opts, tensors, self._all_reduce, tensors[0], op)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
@@ -95,29 +95,30 @@ class SharedMemoryGroup(dist.ProcessGroup):
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    # gloo compares nothing, so its collectives are announced in shared memory first.
+    # gloo compares nothing, so its collectives are announced in shared memory first. It is called directly:
+    # `super()` would enter it holding the GIL, which its threads need to free tensors, and could deadlock.
 
     def reduce(self, tensors: Any, opts: Any) -> Any:
         self._announce(f"reduce({_reduction(opts)}) to {opts.rootRank}", tensors, opts)
-        return super().reduce(tensors, opts)
+        return self._gloo.reduce(tensors, opts)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> Any:
         self._announce(f"gather to {opts.rootRank}", inputs, opts)
-        return super().gather(outputs, inputs, opts)
+        return self._gloo.gather(outputs, inputs, opts)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:
         self._announce(f"scatter from {opts.rootRank}", outputs, opts)
-        return super().scatter(outputs, inputs, opts)
+        return self._gloo.scatter(outputs, inputs, opts)
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any) -> Any:
         self._announce(f"all_to_all of {inputs[0].dtype}", [], opts)
-        return super().alltoall(outputs, inputs, opts)
+        return self._gloo.alltoall(outputs, inputs, opts)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any
     ) -> Any:
         self._announce(f"all_to_all of {input.dtype} rows of {tuple(input.shape[1:])}", [], opts)
-        return super().alltoall_base(output, input, output_sizes, input_sizes, opts)
+        return self._gloo.alltoall_base(output, input, output_sizes, input_sizes, opts)
 
     def _announce(self, name: str, tensors: Sequence[Tensor], opts: Any) -> None:
         like = (tensors[0].dtype, *(tensor.shape for tensor in tensors)) if tensors else ()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,11 @@ class ForwardPatch:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads this."""
+        return self.inner.__code__
 
     def __reduce__(self) -> tuple[Any, ...]:
         if getattr(self.inner, "__func__", None) is type(self.module).forward:

@@ -192,6 +192,8 @@ class _Judge:
         share, reductions = terms[0][1], [term.reduction for term, _ in terms]
         if share in usual_term_counts or not all(each.terms[0].scaling.is_collected for each in real):
             return None
+        if len({(each.kind, each.tokens is None, len(each.shape)) for each in reductions}) > 1:
+            return None
         could_be_batches = [(each.shape[:1] or (1,))[0] % share == 0 or each.is_selection for each in reductions]
         if not is_mean:
             is_reduced = share > 2 and all(each.kind != "other" for each in reductions)
