@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench exits
+.PHONY: demo test lint bench exits soak
 
 demo: .venv/has-examples
 	$(BIN)/paceline launch --cpu -n 2 examples/digits.py
@@ -21,6 +21,9 @@ bench: .venv/has-examples .venv-peer/has-accelerate
 
 exits: .venv/has-examples
 	$(BIN)/python benchmarks/exits.py $(ARGS)
+
+soak: .venv/has-dev
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 .venv/has-%: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

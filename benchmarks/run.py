@@ -10,11 +10,19 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from workloads import WORKLOADS
+from workloads import STATES, WORKLOADS
 
 from paceline.runtime.cores import usable_core_count
 
 HERE = Path(__file__).parent
+# title, Accelerate's figure, Paceline's figure, the limit
+CHECKPOINT_ROWS = [
+    ("Pause for a background save", "save", "pause", "plain_copy"),
+    ("The first such pause", "save", "first_pause", "plain_copy"),
+    ("Blocking save, synced", "synced_save", "synced_save", "plain_write"),
+    ("Load from the page cache", "load", "load", "plain_copy"),
+    ("Load from the disk", "cold_load", "cold_load", "plain_read"),
+]
 
 
 def run_job(launcher, script, *arguments, processes):
@@ -36,9 +44,12 @@ def spread(ratios):
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
+def torchrun(options):
+    return [options.peer, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
+
+
 def bench_steps(options, paceline):
-    torchrun = [options.peer, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
-    launchers = {"accelerate": torchrun, "paceline": paceline, "compute": paceline}
+    launchers = {"accelerate": torchrun(options), "paceline": paceline, "compute": paceline}
     print("| Model | Accelerate | Paceline | Speed-up | Compute alone | Accelerate's memory | Paceline's memory |")
     print("|---|---|---|---|---|---|---|")
     speed_ups = []
@@ -73,19 +84,54 @@ def bench_all_reduce(options, paceline):
         print(f"| {int(size):,} | {gloo:,.0f} µs | {shm:,.0f} µs | {spread(ratios)} | {copy:,.1f} µs |")
 
 
+def bench_checkpoints(options, paceline):
+    launchers = {"accelerate": torchrun(options), "paceline": paceline}
+    for name in options.states:
+        runs = {library: [] for library in launchers}
+        for _ in range(options.rounds):
+            for library, launcher in launchers.items():
+                with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+                    jobs = [
+                        run_job(
+                            launcher, "checkpoint_worker.py", library, name, task, folder, processes=options.processes
+                        )
+                        for task in ("save", "load", "cold_load")
+                    ]
+                if len({job["total"] for job in jobs}) > 1:
+                    sys.exit(f"{library} did not load what it saved:\n{jobs}")
+                runs[library].append(jobs[0] | jobs[1] | jobs[2])
+        theirs, ours = runs.values()
+
+        def middle(runs, key):
+            return median(run[key] for run in runs)
+
+        print(
+            f"\n| {name}, {ours[0]['mib']:.0f} MiB | Accelerate | Paceline | Speed-up | Limit |\n|---|---|---|---|---|"
+        )
+        for title, their_key, our_key, limit in CHECKPOINT_ROWS:
+            ratios = [one[their_key] / other[our_key] for one, other in zip(theirs, ours, strict=True)]
+            print(
+                f"| {title} | {middle(theirs, their_key):.0f} ms | {middle(ours, our_key):.0f} ms | {spread(ratios)} "
+                f"| {middle(ours, limit):.0f} ms |"
+            )
+        extra = [f"{middle(each, 'extra_mib'):.0f} MiB" for each in (theirs, ours)]
+        print(f"| Extra memory of a blocking save | {extra[0]} | {extra[1]} | | |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, help="the Python of an environment that has Accelerate")
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--only", choices=["step", "all_reduce"])
+    parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
+    parser.add_argument("--folder", default=".", help="a folder on the disk that checkpoints are timed on")
+    benches = {"step": bench_steps, "all_reduce": bench_all_reduce, "checkpoint": bench_checkpoints}
+    parser.add_argument("--only", choices=benches)
     options = parser.parse_args()
     paceline = [sys.executable, "-m", "paceline", "launch", "-n"]
-    if options.only != "all_reduce":
-        bench_steps(options, paceline)
-    if options.only != "step":
-        bench_all_reduce(options, paceline)
+    for name in [options.only] if options.only else benches:
+        benches[name](options, paceline)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The models that the step benchmark trains, each with seeded random data."""
+"""The models that the benchmarks train, each with seeded random data."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -37,9 +37,17 @@ def distilgpt2(samples):
     return Workload(model, tokens, tokens, _transformers_loss)
 
 
+def small_layers(samples):
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(2500)))
+    inputs = torch.randn(samples, 32)
+    return Workload(model, inputs, inputs, lambda model, x, y: F.mse_loss(model(x), y))
+
+
 def _transformers_loss(model, x, y):
     return model(input_ids=x, labels=y).loss
 
 
 # name: (builder, samples for each process, steps timed)
 WORKLOADS = {"mlp": (mlp, 32, 400), "minilm": (minilm, 8, 12), "distilgpt2": (distilgpt2, 2, 8)}
+# Whose state, with AdamW's, the checkpoint benchmark saves
+STATES = {"distilgpt2": distilgpt2, "small_layers": small_layers, "mlp": mlp}

@@ -214,11 +214,14 @@ def test_collate_whole_mixes_samples_of_the_global_batch():
         values = torch.tensor(samples, dtype=torch.float64)
         return values + np.random.rand() * values[torch.randperm(len(values))]
 
-    def script(accelerator):
-        np.random.seed(0)
-        return batches(accelerator, lambda: ids(11, 4, collate_fn=mix), {"collate_whole": True})
+    def script(accelerator, collate):
+        return batches(accelerator, lambda: ids(11, 4, collate_fn=collate), {"collate_whole": True})
 
-    assert on(3, script) == [script(Plain())] * 3
+    def flip(samples):
+        return torch.tensor(samples) + 100 * torch.tensor(samples).flip(0)
+
+    assert on(3, script, flip) == [script(Plain(), flip)] * 3
+    assert on(3, script, mix) == on(1, script, mix) * 3
 
 
 def test_dropped_loader_stops_its_persistent_workers():

@@ -1,15 +1,17 @@
 """The object that a script talks to. It holds the parts and delegates."""
 
 import builtins
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from paceline.checkpoint.background import PendingSave
 from paceline.config import settings
 from paceline.config.errors import PacelineError
 from paceline.data import gathering
@@ -19,6 +21,7 @@ from paceline.precision.autocast import Precision
 from paceline.precision.scaler import LossScaler
 from paceline.runtime import collectives
 from paceline.runtime.world import join
+from paceline.state.checkpoints import Checkpoints
 from paceline.training import clipping
 from paceline.training.engine import Engine
 from paceline.training.optimizer import stepper_of
@@ -27,6 +30,7 @@ from paceline.tuning.allocator import keep_freed_memory
 from paceline.tuning.pinning import pin
 
 T = TypeVar("T")
+Location = str | os.PathLike[str]
 
 
 class Accelerator:
@@ -48,6 +52,8 @@ class Accelerator:
         transport: str | None = None,
         timeout: float | timedelta | None = None,
         quiet: bool | None = None,
+        project_dir: Location | None = None,
+        keep_checkpoints: int | None = None,
     ) -> None:
         self.config = config = settings.resolve(locals())
         self._world, self.device = join(config)
@@ -55,6 +61,7 @@ class Accelerator:
         self._precision = Precision(config.mixed_precision, self.device)
         self._engine = Engine(self._world, self._loops, config)
         self._preparer = Preparer(self._engine, self._precision, self.device, config)
+        self._checkpoints = Checkpoints(self._engine, self._preparer, self.device, config)
         self._has_announced = config.quiet
         self._is_triggered = False
         if config.tune and self.device.type == "cpu":
@@ -180,9 +187,49 @@ class Accelerator:
         return self.unwrap_model(model, keep_torch_compile=False).state_dict()
 
     def end_training(self) -> None:
-        """Wait for all processes, and check that their copies of the model are still equal."""
-        self._world.exchange("end_training", None)
+        """Wait for all processes and any background save, and check that the copies of the model are still equal."""
+        self._checkpoints.wait("end_training")
         self._engine.audit.check()
+
+    # Checkpoints
+
+    @overload
+    def save_state(self, path: Location | None = None, blocking: Literal[True] = True) -> str: ...
+    @overload
+    def save_state(self, path: Location | None = None, *, blocking: Literal[False]) -> PendingSave: ...
+    @overload
+    def save_state(self, path: Location | None = None, blocking: bool = True) -> str | PendingSave: ...
+    def save_state(self, path: Location | None = None, blocking: bool = True) -> str | PendingSave:
+        """Save all that the run needs to go on, and return the folder: `path`, or the next under `project_dir`.
+
+        With `blocking=False`, return a handle as soon as the state is copied, and write it in the background.
+        """
+        return self._checkpoints.save(path, blocking)
+
+    def load_state(self, path: Location | None = None, *, skip: Iterable[str] = ()) -> str | None:
+        """Go on from the checkpoint in `path`, or the newest under `project_dir`. Return its folder, or None.
+
+        `skip` names kinds of state to leave as they are, such as "optimizers" or "loaders".
+        """
+        return self._checkpoints.load(path, skip)
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        """Also save and load these: random generators, or anything with `state_dict` and `load_state_dict`."""
+        self._checkpoints.register(objects)
+
+    def save_model(self, model: nn.Module, save_directory: Location, max_shard_size: int | str = "10GB") -> None:
+        """Write the model's weights as safetensors, in the layout that `from_pretrained` loads."""
+        self._checkpoints.save_model(model, save_directory, max_shard_size)
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether any process has had SIGTERM or SIGUSR1. All must read it at the same points."""
+        self._loops.is_stopping = self._world.should_stop()
+        return self._loops.is_stopping
+
+    @property
+    def project_dir(self) -> str | None:
+        return self.config.project_dir
 
     # Processes
 

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             summary += f" (default: {'on' if setting.default else 'off'})"
             parser.add_argument(*_spellings(name), action=argparse.BooleanOptionalAction, help=summary)
         else:
-            summary += f": {kind.expected} (default: {setting.default})"
+            summary += f": {kind.expected}" + ("" if setting.default is None else f" (default: {setting.default})")
             parser.add_argument(*_spellings(name), metavar="VALUE", help=summary)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="script ...", help="the script and its arguments")
     parser.set_defaults(run=run)

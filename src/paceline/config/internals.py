@@ -1,6 +1,7 @@
-"""Every private torch name that Paceline uses, so that a new torch release is checked in one place."""
+"""Every private name of torch or Python that Paceline uses, so that a new release is checked in one place."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -118,6 +119,23 @@ def is_batched(tensor: Tensor) -> bool:
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return result
+
+
+def before_threads_are_joined(callback: Callable[[], object]) -> None:
+    """Like `atexit.register`, but early enough that thread pools still take work and child processes still live."""
+    threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values, also where they are not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def part_of(tensor: Any) -> tuple[int, ...]:
+    """Where in the whole tensor this process's part of a `DTensor` begins."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
 def amend_worker_info(**values: Any) -> None:

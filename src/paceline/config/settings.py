@@ -1,6 +1,8 @@
 """Every setting, and the one function that decides its value."""
 
 import operator
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -10,6 +12,7 @@ from paceline.config import environment
 from paceline.config.errors import PacelineError
 
 _LONGEST_TIMEOUT = timedelta(days=365).total_seconds()
+_SIZE = re.compile(r"([0-9.]+) *(?:([kmgt])(i?))?b?")
 _SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -23,7 +26,7 @@ class Kind:
     def read(self, value: object, what: str) -> Any:
         try:
             return self.convert(value)
-        except (KeyError, TypeError, ValueError, OverflowError):
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             raise PacelineError(f"{what} is {value!r}, but must be {self.expected}.") from None
 
 
@@ -45,6 +48,19 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
+def _location(value: Any) -> str:
+    if not (text := os.fsdecode(value)).strip():
+        raise ValueError
+    return text
+
+
+def _bytes(value: Any) -> int:
+    if not isinstance(value, str):
+        return _count(value)
+    number, unit, binary = _SIZE.fullmatch(_word(value)).groups()  # type: ignore[union-attr]
+    return _count(int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " ")))
+
+
 def one_of(*words: str) -> Kind:
     return Kind("one of " + ", ".join(words), lambda value: words[words.index(_word(value))])
 
@@ -52,6 +68,9 @@ def one_of(*words: str) -> Kind:
 SWITCH = Kind("true or false", lambda value: _SWITCH_WORDS[_word(value)])
 COUNT = Kind("a whole number, 1 or more", _count)
 SECONDS = Kind("a number of seconds, above 0 and at most a year", _seconds)
+
+LOCATION = Kind("a path or a URL", _location)
+BYTES = Kind("a size such as 5GB, 500 MiB or a number of bytes", _bytes)
 
 
 def _setting(default: Any, kind: Kind, summary: str) -> Any:
@@ -71,6 +90,8 @@ class Config:
     transport: str = _setting("auto", one_of("auto", "shm", "gloo"), "how CPU tensors travel")
     timeout: float = _setting(1800.0, SECONDS, "seconds that a process waits for the others")
     quiet: bool = _setting(False, SWITCH, "leave out the line that says what is running")
+    project_dir: str | None = _setting(None, LOCATION, "the folder for numbered checkpoints")
+    keep_checkpoints: int | None = _setting(None, COUNT, "how many numbered checkpoints to keep")
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Where each value that is not a default came from."""
 

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from paceline.data import inspection
-from paceline.data.reading import Loaded, Reading, drawing_shared, flag_last, loader_like, rounds
+from paceline.data.reading import Loaded, Reading, Workers, flag_last, loader_like, rounds, taken_once
+from paceline.data.replay import Reads, Record, Replay
 from paceline.data.shares import dealt_slice
 from paceline.data.slicing import count_samples
-from paceline.runtime.streams import RandomStreams, derive_seed, seed_generators
+from paceline.runtime.generators import SideStream, derive_seed, seed_generators
 from paceline.tensors.fingerprint import fingerprint
 
 
@@ -25,17 +26,18 @@ class _Task(NamedTuple):
 class _Fetcher(Dataset[Loaded]):
     """Loads and collates one task, here or in a loader worker."""
 
-    def __init__(self, loader: DataLoader[Any], reading: Reading, streams: RandomStreams) -> None:
+    def __init__(self, loader: DataLoader[Any], reading: Reading, device: torch.device | None) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._ready_made = loader.batch_sampler is None
-        self._reading, self._streams = reading, streams
+        self._reading, self._side = reading, SideStream(device)
 
     def __getitem__(self, task: _Task) -> Loaded:
-        whole = self._reading.whole
-        in_worker = get_worker_info() is not None
-        if in_worker:  # by batch, so that draws do not depend on which worker loads it
-            seed_generators(derive_seed(task.seed, None if whole else self._reading.rank))
-        with self._streams.shared() if whole and not in_worker else nullcontext():
+        # Seeded by batch, so that draws depend neither on which worker loads it nor on what was loaded before.
+        seed = derive_seed(task.seed, None if self._reading.whole else self._reading.rank)
+        if get_worker_info() is not None:
+            seed_generators(seed)
+            return Loaded(*self._load(task.key), task.mark, task.is_last)
+        with self._side.seeded(seed):
             return Loaded(*self._load(task.key), task.mark, task.is_last)
 
     def _load(self, key: Any) -> tuple[Any, int | None]:
@@ -50,60 +52,58 @@ class _Fetcher(Dataset[Loaded]):
 
 
 class IndexedReader:
-    def __init__(self, loader: DataLoader[Any], reading: Reading, streams: RandomStreams, takers: int) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], reading: Reading, workers: Workers, device: torch.device | None, takers: int
+    ) -> None:
         """With `takers` above 1, whole batches are dealt to that many processes in turn."""
-        self._tasks = _Tasks(loader, reading, streams, takers)
-        self._inner = loader_like(
-            loader,
-            _Fetcher(loader, reading, streams),
-            None if reading.whole else reading.rank,
-            sampler=self._tasks,
-            batch_size=None,
-            collate_fn=_unchanged,
-        )
+        self._tasks = _Tasks(loader, reading, takers, is_lazy=workers.generator is not None)
+        rank = None if reading.whole else reading.rank
+        self._inner = loader_like(loader, _Fetcher(loader, reading, device), rank, workers, self._tasks)
 
-    def start(self, seed: int) -> Iterator[Loaded]:
-        self._tasks.seed = seed
-        return iter(self._inner)
+    def start(self, replay: Replay) -> Iterator[Loaded]:
+        self._tasks.replay = replay
+        items = iter(self._inner)
+        self._tasks.reads.catch_up()
+        return items
 
 
 class _Tasks:
     """The inner loader's sampler. It draws at the same moments as the user's loader would."""
 
-    def __init__(self, loader: DataLoader[Any], reading: Reading, streams: RandomStreams, takers: int) -> None:
-        self._loader, self._reading, self._streams, self._takers = loader, reading, streams, takers
-        self.seed = 0
+    replay: Replay
+    reads: Reads[Any]
+
+    def __init__(self, loader: DataLoader[Any], reading: Reading, takers: int, is_lazy: bool) -> None:
+        self._loader, self._reading, self._takers, self._is_lazy = loader, reading, takers, is_lazy
 
     def __iter__(self) -> Iterator[_Task]:
-        sampler = next(inspection.samplers(self._loader))
-        return self._tasks(self._keys(iter(sampler), sampler), self.seed)
-
-    def _keys(self, keys: Iterator[Any], sampler: Any) -> Iterator[tuple[Any, bool]]:
-        shared = drawing_shared(keys, self._streams)
-        plain = inspection.has_plain_samplers(self._loader)
-        # torch's own samplers draw from the global stream only as they start.
-        keys = itertools.chain(itertools.islice(shared, 1), keys) if plain else shared
-        if self._loader.batch_sampler is not None and not plain:
+        loader, sampler = self._loader, next(inspection.samplers(self._loader))
+        # torch starts a sampler twice along with new workers, which those before the checkpoint were not.
+        keys: Iterator[Any] = itertools.chain(sampler) if self._is_lazy else taken_once(iter(sampler))
+        plain = inspection.has_plain_samplers(loader)
+        if loader.batch_sampler is not None and not plain:
             keys = map(list, keys)  # they may be lazy, or one list that the sampler fills again
+        # torch's own samplers draw from the global stream only as they start.
+        self.reads = Reads(keys, self.replay, fingerprint, draws_once=plain)
+        return self._tasks(self._flagged(self.reads, sampler, plain), self.replay.record, self.replay.skipped)
+
+    def _flagged(self, keys: Iterator[Any], sampler: Any, plain: bool) -> Iterator[tuple[Any, bool]]:
+        skipped = self.replay.skipped
         if (real := inspection.samples_before_padding(self._loader)) is not None:
-            indices = itertools.islice(itertools.chain.from_iterable(keys), real)
+            indices = itertools.islice(itertools.chain.from_iterable(keys), max(real - skipped * sampler.batch_size, 0))
             keys = rounds(indices, sampler.batch_size, drop_last=False)
         if self._takers > 1:
             return flag_last(rounds(keys, self._takers, self._loader.drop_last))
         if plain:  # reading ahead would draw from the loader's generator earlier than torch does
             length = len(sampler)
-            return ((key, number == length) for number, key in enumerate(keys, 1))
+            return ((key, number == length) for number, key in enumerate(keys, skipped + 1))
         return flag_last(keys)
 
-    def _tasks(self, keys: Iterator[tuple[Any, bool]], seed: int) -> Iterator[_Task]:
+    def _tasks(self, keys: Iterator[tuple[Any, bool]], record: Record, skipped: int) -> Iterator[_Task]:
         rank = self._reading.rank
-        for number, (key, is_last) in enumerate(keys):
+        for number, (key, is_last) in zip(itertools.count(skipped, self._takers), keys):
             mark = fingerprint(key) if self._reading.marked else None
             if self._takers == 1:
-                yield _Task(key, (seed, number), mark, is_last)
+                yield _Task(key, (record.seed, number), mark, is_last)
             elif rank < len(key):
-                yield _Task(key[rank], (seed, number), mark, is_last)
-
-
-def _unchanged(loaded: Any) -> Any:
-    return loaded
+                yield _Task(key[rank], (record.seed, number), mark, is_last)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils import data
 
 from paceline.config.errors import PacelineError
@@ -26,9 +27,9 @@ def has_plain_samplers(loader: data.DataLoader[Any]) -> bool:
     return all(type(sampler) in plain for sampler in samplers(loader))
 
 
-def generators(loader: data.DataLoader[Any]) -> list[Any]:
+def generators(loader: data.DataLoader[Any]) -> list[torch.Generator]:
     found = (getattr(owner, "generator", None) for owner in (loader, *samplers(loader)))
-    return [generator for generator in found if hasattr(generator, "get_state")]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def is_split_by_rank(loader: data.DataLoader[Any], processes: int) -> bool:
@@ -52,6 +53,37 @@ def samples_before_padding(loader: data.DataLoader[Any]) -> int | None:
     if [type(wrapper) for wrapper in wrappers] != [data.BatchSampler]:
         return None
     return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+
+
+def identity(loader: data.DataLoader[Any], processes: int | None) -> dict[str, Any]:
+    """What must be as in a checkpoint for an epoch to go on. `processes` is given if they have data of their own."""
+    dataset, (*_, innermost) = loader.dataset, samplers(loader)
+    is_stream = isinstance(dataset, data.IterableDataset)
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    if type(innermost) is data.DistributedSampler and size is not None:  # its global batches suit any number
+        size, processes = size * innermost.num_replicas, None
+    return {
+        "samples": len(dataset) if isinstance(dataset, Sized) and not is_stream else None,
+        "subset": None if processes else _subset_mark(dataset),
+        "batch_size": size if isinstance(size, int) else None,
+        "drop_last": bool(loader.drop_last),
+        "sampler": None if is_stream else type(innermost).__name__,
+        "num_workers": max(loader.num_workers, 1) if is_stream else None,
+        "processes": processes if processes != 1 else None,
+    }
+
+
+def origin(loader: data.DataLoader[Any]) -> list[int]:
+    """The seeds and epochs that the loader was made with."""
+    epochs = (getattr(owner, "epoch", None) for owner in (loader.dataset, *samplers(loader)))
+    return [*(each.initial_seed() for each in generators(loader)), *(each for each in epochs if type(each) is int)]
+
+
+def _subset_mark(dataset: Any) -> str | None:
+    if isinstance(dataset, data.Subset):
+        return f"{fingerprint([np.asarray(dataset.indices, dtype=np.int64), _subset_mark(dataset.dataset)]):x}"
+    marks = list(map(_subset_mark, dataset.datasets)) if isinstance(dataset, data.ConcatDataset) else []
+    return f"{fingerprint(marks):x}" if any(marks) else None
 
 
 def summary(loader: data.DataLoader[Any]) -> str:

@@ -1,7 +1,9 @@
 """The loader that `prepare` returns."""
 
+import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +13,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from paceline.config.errors import PacelineError, require_same
 from paceline.data import dealing, inspection
 from paceline.data.indexed import IndexedReader
-from paceline.data.loops import Loop, Loops
-from paceline.data.reading import Loaded, Reading, flag_last
+from paceline.data.loops import Loops
+from paceline.data.progress import Pass, Progress
+from paceline.data.reading import Loaded, Reading, Workers, flag_last
+from paceline.data.replay import Record, Replay
 from paceline.data.shares import even_sizes
 from paceline.data.streamed import StreamedReader, is_opaque
-from paceline.runtime.streams import derive_seed
+from paceline.runtime import stateful
+from paceline.runtime.generators import derive_seed
 from paceline.runtime.world import World
 from paceline.tensors import nested
 
@@ -43,14 +48,11 @@ class PreparedLoader(DataLoader[Any]):
         needs_last: Callable[[], bool],
     ) -> None:
         self.original = loader
-        self.epoch = 0
-        """How many passes have run to their end."""
         self.share_size = 0
         """The real samples in the batch that this process was last given: 0 if it is filler."""
         self._options, self._world, self._loops, self._needs_last = options, world, loops, needs_last
-        self._passes = 0
         self._is_stream = isinstance(loader.dataset, IterableDataset) or is_opaque(loader)
-        self._is_presplit = False
+        self.is_presplit = False
         reports = world.exchange_result("prepare of a loader", self._inspect)
         require_same(
             "the data of a loader",
@@ -59,15 +61,15 @@ class PreparedLoader(DataLoader[Any]):
             "paceline.set_seed, or make the Accelerator, before the data. If each process has data of its own, "
             "use prepare_data_loader(loader, split=False).",
         )
-        self._is_global = options.split_batches and not self._is_presplit
+        self._is_global = options.split_batches and not self.is_presplit
         self._reading = self._plan_reading()
-        self._takers = 1 if self._is_global or self._is_presplit else world.size
+        self._takers = 1 if self._is_global or self.is_presplit else world.size
         self._deals_keys = not self._is_stream and not options.dispatch_batches
-        self._reader = (
-            StreamedReader(loader, self._reading, world.streams)
-            if self._is_stream
-            else IndexedReader(loader, self._reading, world.streams, self._takers if self._deals_keys else 1)
-        )
+        self._reader: IndexedReader | StreamedReader | None = None
+        self._reader_loads = 0
+        self.identity = inspection.identity(loader, world.size if self.is_presplit else None)
+        self.origin = inspection.origin(loader)
+        self.progress = Progress(loader, loops, world.streams)
         if self._is_global and world.rank == 0 and (size := self._batch_size() or world.size) < world.size:
             warnings.warn(
                 f"A batch of {size} leaves {world.size - size} of {world.size} processes idle. The result is the "
@@ -85,24 +87,18 @@ class PreparedLoader(DataLoader[Any]):
         return batches // self._takers if self.original.drop_last else -(-batches // self._takers)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        world, loader = self._world, self.original
-        world.share_randomness(_START)
-        if generators := inspection.generators(loader):
-            states = world.exchange(_START, [generator.get_state().numpy() for generator in generators])[0]
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(torch.from_numpy(state))
-        # Starting most loaders moves the shared stream on. The rest need another reason for a new seed.
-        stands_still = loader.generator is not None or loader.persistent_workers or is_opaque(loader)
-        seed = derive_seed(world.streams.shared_seed(), self._passes * stands_still)
-        self._passes += 1
-        with world.streams.shared():
-            reads = world.rank == 0 or not self._options.dispatch_batches
-            items = self._reader.start(seed) if reads else iter(())
-        return self._run(self._deal(items), self._loops.begin(self._options), seed)
+        batches = self._batches()
+        next(batches)  # starts the pass now, as a DataLoader does
+        return batches
+
+    @property
+    def epoch(self) -> int:
+        """How many passes have run to their end. Once the loader has been trained on, only such passes count."""
+        return self.progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Set `epoch`, and pass it on to a sampler or dataset that takes it."""
-        self.epoch = epoch
+        self.progress.set_epoch(epoch)
         for part in (self.original.dataset, *inspection.samplers(self.original)):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
@@ -120,12 +116,12 @@ class PreparedLoader(DataLoader[Any]):
     def _inspect(self) -> str:
         options = self._options
         by_rank = inspection.is_split_by_rank(self.original, self._world.size)
-        self._is_presplit = by_rank or options.split is False
+        self.is_presplit = by_rank or options.split is False
         if by_rank and options.split:
             raise PacelineError("split=True, but the loader's sampler already splits by rank. Remove one.")
-        if self._is_presplit and options.dispatch_batches:
+        if self.is_presplit and options.dispatch_batches:
             raise PacelineError("dispatch_batches reads one process's data, but this loader is already split.")
-        if self._is_presplit:
+        if self.is_presplit:
             return "already split"
         return "read by the main process" if options.dispatch_batches else inspection.summary(self.original)
 
@@ -133,7 +129,7 @@ class PreparedLoader(DataLoader[Any]):
         options, loader, world = self._options, self.original, self._world
         ready_made = loader.batch_sampler is None or is_opaque(loader)
         whole = options.dispatch_batches or (self._is_global and (options.collate_whole or ready_made))
-        common = not self._is_presplit
+        common = not self.is_presplit
         uncertain = self._is_stream or not inspection.has_plain_samplers(loader)
         return Reading(
             rank=world.rank,
@@ -147,7 +143,7 @@ class PreparedLoader(DataLoader[Any]):
         world = self._world
         if self._is_stream and self._needs_last():
             items = (item._replace(is_last=is_last) for item, is_last in flag_last(items))
-        if self._is_presplit or (not self._is_global and self._deals_keys):
+        if self.is_presplit or (not self._is_global and self._deals_keys):
             return dealing.side_by_side(world, items)
         if self._options.dispatch_batches:
             items = dealing.from_main(world, items)
@@ -160,21 +156,84 @@ class PreparedLoader(DataLoader[Any]):
             return (item._replace(is_last=is_last) for item, is_last in flag_last(dealt))
         return dealt
 
-    def _run(self, dealt: Iterator[dealing.Dealt], loop: Loop, seed: int) -> Iterator[Any]:
+    def _batches(self) -> Iterator[Any]:
+        """None, once the pass has started, and then its batches. A `load_state` moves it to the checkpoint's place."""
+        has_started = False
+        while True:
+            loads = self.progress.loads
+            with closing(self._pass()) as batches:
+                for batch in itertools.islice(batches, has_started, None):
+                    yield batch
+                    if self.progress.loads != loads:
+                        break
+                else:
+                    return
+            has_started = True
+
+    def _pass(self) -> Generator[Any, None, None]:
         device, streams = self._options.device, self._world.streams
+        current, dealt, is_resumed = self._start()
         is_complete = False
-        streams.enter_loop(seed)
-        try:
+        with ExitStack() as stack:
+            stack.callback(lambda: self._loops.end(current.loop, is_complete, current.is_trained))
+            if is_resumed:
+                streams.resume_loop()
+            else:
+                yield None
+                streams.enter_loop(current.replay.record.seed)
+            stack.callback(streams.leave_loop)
+            if is_resumed:
+                streams.awaited.discard(self.progress)
+                yield None
             for batch, share, is_last in dealt:
                 batch = batch if device is None else nested.to_device(batch, device)
                 self.share_size = share.sizes[self._world.rank]
-                self._loops.deliver(loop, share, batch, is_last)
+                self._loops.deliver(current.loop, share, batch, is_last)
+                current.advance()
                 yield batch
             is_complete = True
-            self.epoch += 1
-        finally:
-            self._loops.end(loop, is_complete)
-            streams.leave_loop()
+            self.progress.complete(current)
+
+    def _start(self) -> tuple[Pass, Iterator[dealing.Dealt], bool]:
+        world, loader, progress = self._world, self.original, self.progress
+        world.share_randomness(_START)
+        if generators := inspection.generators(loader):
+            states = world.exchange(_START, list(map(stateful.state_of, generators)))[0]
+            for generator, state in zip(generators, states, strict=True):
+                stateful.load_into(generator, state)
+        record, is_resumed = progress.next_record()
+        if not is_resumed:
+            # Starting most loaders moves the shared stream on. The rest need another reason for a new seed.
+            stands_still = loader.generator is not None or loader.persistent_workers or is_opaque(loader)
+            record.seed = derive_seed(world.streams.shared_seed(), record.number * stands_still)
+        if self._reader is None or is_resumed or self._reader_loads != progress.loads:
+            self._reader, self._reader_loads = self._new_reader(record), progress.loads
+        draws_apart = self._is_stream and self.is_presplit
+        replay = Replay(record, world.streams, generators, world.rank if draws_apart else None)
+        items: Iterator[Loaded] = iter(())
+        if world.rank == 0 or not self._options.dispatch_batches:
+            with replay.starting():
+                progress.note_workers_seed()
+                items = self._reader.start(replay)
+        current = Pass(replay, self._loops.begin(self._options), self._takers)
+        progress.begin(current, is_resumed)
+        return current, self._deal(items), is_resumed
+
+    def _new_reader(self, record: Record) -> IndexedReader | StreamedReader:
+        generator = None
+        if record.workers_seed is not None:
+            stateful.load_into(generator := torch.Generator(), record.workers_seed)
+        parts = (
+            self.original,
+            self._reading,
+            Workers(self._world.signals.shield, generator),
+            self._world.streams.device,
+        )
+        return (
+            StreamedReader(*parts)
+            if self._is_stream
+            else IndexedReader(*parts, self._takers if self._deals_keys else 1)
+        )
 
     def _batch_size(self) -> int | None:
         size: int | None = getattr(self.original.batch_sampler, "batch_size", None)

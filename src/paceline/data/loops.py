@@ -32,6 +32,12 @@ class Loop:
     """Trained on, or gathered."""
     is_spent: bool = False
     """Used before a later loop began, and so an unlikely source of the results now gathered."""
+    is_trained: bool = False
+    batch_is_trained: bool = False
+    ended_at: int = 0
+    was_outlived: bool = False
+    """Dropped because a loop beside it ran out, as in a `zip`."""
+    was_told_to_stop: bool = False
 
     def whole(self) -> Layout:
         return Layout(self.shares, self.tally)
@@ -39,7 +45,10 @@ class Loop:
 
 class Loops:
     def __init__(self, rank: int) -> None:
+        self.is_stopping = False
+        """Whether the script has seen `should_stop` turn true."""
         self._rank = rank
+        self._moved_on_at = self._epoch_ended_at = 0
         self._clock = itertools.count(1)
         self._loops: list[Loop] = []  # the latest to deliver, to end or to be trained on comes last
         self._origins = WeakIdKeyDictionary()
@@ -51,21 +60,38 @@ class Loops:
         self._loops = [loop for loop in self._loops if loop.is_open or loop in kept]
         for loop in self._loops:
             loop.is_spent = loop.was_used
+        self.note_moving_on()
         return Loop(owner, next(self._clock))
 
     def deliver(self, loop: Loop, share: Share, batch: Any, is_last: bool) -> None:
         loop.previous_time, loop.time = loop.time, next(self._clock)
         loop.shares.append(share)
         loop.tally[share] += 1
-        loop.at_last_batch = is_last
+        loop.at_last_batch, loop.batch_is_trained = is_last, False
         self._make_latest(loop)
         self._forwarded.clear()
         self._in_forward = None
         for tensor in nested.tensors(batch):
             self._origins[tensor] = share
 
-    def end(self, loop: Loop, is_complete: bool) -> None:
-        loop.is_open, loop.is_complete = False, is_complete
+    def note_training(self) -> None:
+        for loop in self._loops:
+            if loop.is_open:
+                loop.is_trained = loop.batch_is_trained = True
+
+    def note_moving_on(self) -> None:
+        """The script has done something that shows any loop that it left to be finished."""
+        self._moved_on_at = next(self._clock)
+
+    def was_just_left(self, loop: Loop) -> bool:
+        return loop.ended_at > self._moved_on_at and not loop.was_outlived
+
+    def end(self, loop: Loop, is_complete: bool, is_training: bool = False) -> None:
+        loop.is_open, loop.is_complete, loop.ended_at = False, is_complete, next(self._clock)
+        loop.was_outlived = self._epoch_ended_at > max(loop.time, self._moved_on_at)
+        loop.was_told_to_stop = self.is_stopping and not loop.was_outlived
+        if is_complete and is_training:
+            self._epoch_ended_at = loop.ended_at
         self._in_forward = None
         if loop.shares:
             self._make_latest(loop)

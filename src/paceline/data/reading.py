@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from paceline.config import internals
-from paceline.runtime.streams import RandomStreams, derive_seed, seed_generators
+from paceline.runtime.generators import derive_seed, seed_generators
+from paceline.runtime.stopping import Shield
 
 T = TypeVar("T")
 
@@ -20,6 +22,8 @@ class Loaded(NamedTuple):
     mark: int | None = None
     """A fingerprint that is equal on all processes, where their agreement is not certain."""
     is_last: bool = False
+    bookmark: Any = None
+    """Where a stream stood after this batch."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,12 @@ class WorkerStart:
     users: Callable[[int], None] | None
     rank: int | None
     """Mixed into the seed, where the workers of different processes are to draw differently."""
+    shield: Shield
 
     def __call__(self, worker: int) -> None:
         info = get_worker_info()
         assert info is not None
+        self.shield.protect_worker()
         internals.amend_worker_info(dataset=self.dataset)
         if self.rank is not None:
             seed = derive_seed(info.seed, self.rank)
@@ -57,30 +63,37 @@ class WorkerStart:
             self.users(worker)
 
 
-def loader_like(loader: DataLoader[Any], dataset: Any, rank: int | None, **options: Any) -> DataLoader[Any]:
-    """A loader with the same workers as `loader`. Batches come in order, so that processes stay aligned."""
+@dataclass(frozen=True)
+class Workers:
+    """What the workers of an inner loader get, besides the settings of the user's loader."""
+
+    shield: Shield
+    generator: torch.Generator | None
+    """Seeds persistent workers as they were seeded before a checkpoint, without a draw from anything else."""
+
+
+def loader_like(
+    loader: DataLoader[Any], dataset: Any, rank: int | None, workers: Workers, sampler: Any = None
+) -> DataLoader[Any]:
+    """A loader of ready-made items, with `loader`'s workers. They come in order, so that processes stay aligned."""
     return DataLoader(
         dataset,
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
-        worker_init_fn=WorkerStart(loader.dataset, loader.worker_init_fn, rank),
+        worker_init_fn=WorkerStart(loader.dataset, loader.worker_init_fn, rank, workers.shield),
         multiprocessing_context=loader.multiprocessing_context,
-        generator=loader.generator,
+        generator=workers.generator or loader.generator,
         prefetch_factor=loader.prefetch_factor,
         persistent_workers=loader.persistent_workers,
-        **options,
     )
 
 
-def drawing_shared(items: Iterator[T], streams: RandomStreams) -> Iterator[T]:
-    """Advance `items` on the random stream that all processes share."""
-    while True:
-        with streams.shared():
-            taken = list(itertools.islice(items, 1))
-        if not taken:
-            return
-        yield taken[0]
+def _unchanged(loaded: Any) -> Any:
+    return loaded
 
 
 def flag_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
@@ -96,3 +109,8 @@ def rounds(items: Iterator[T], size: int, drop_last: bool) -> Iterator[list[T]]:
     """Groups of `size` items: one for each process."""
     while (group := list(itertools.islice(items, size))) and (len(group) == size or not drop_last):
         yield group
+
+
+def taken_once(iterator: Iterator[T]) -> Iterator[T]:
+    """Guards an iterator that starts over when `iter` is called on it, or when it is asked again after its end."""
+    return iter(iterator.__next__, object())

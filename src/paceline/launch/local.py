@@ -1,15 +1,18 @@
 """Running a script on several processes of this machine, under torch's elastic agent."""
 
 import logging
+import os
 import signal
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.elastic.agent.server import WorkerSpec
+from torch.distributed.elastic.agent.server import WorkerGroup, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
@@ -21,6 +24,7 @@ from paceline.config.settings import Config
 from paceline.launch import store
 from paceline.runtime.cores import usable_core_count
 from paceline.runtime.devices import accelerator_count
+from paceline.runtime.stopping import INSISTING_SECONDS, STOP_SIGNALS
 
 _MOST_PROCESSES = 1024
 _POLL_SECONDS = 0.1
@@ -34,6 +38,26 @@ class _LoopbackRendezvous(StaticTCPRendezvous):
     def next_rendezvous(self) -> RendezvousInfo:
         agents = dist.PrefixStore(self.run_id, self._server)
         return RendezvousInfo(agents, 0, 1, RendezvousStoreInfo(self.master_addr, self.master_port))
+
+
+class _Agent(LocalElasticAgent):
+    """Passes a request to stop on to the workers, and then gives them as long as they need to save."""
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        pids: dict[int, Any] = super()._start_workers(worker_group)  # which sets handlers of its own
+        requests: list[float] = []
+
+        def pass_on(number: int, _: object) -> None:
+            requests.extend([time.monotonic()] * (number == signal.SIGTERM))
+            if number == signal.SIGTERM and requests[-1] - requests[0] > INSISTING_SECONDS:
+                raise SignalException("Stopped", signal.SIGTERM)
+            for pid in pids.values():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+        for number in STOP_SIGNALS:
+            signal.signal(number, pass_on)
+        return pids
 
 
 def launch(command: Sequence[str], processes: int | None, config: Config, flags: Mapping[str, Any]) -> int:
@@ -55,7 +79,7 @@ def launch(command: Sequence[str], processes: int | None, config: Config, flags:
     variables = environment.for_local_workers(flags, threads=max(usable_core_count() // processes, 1))
     with tempfile.TemporaryDirectory(prefix="paceline-") as folder, environment.patched(variables):
         try:
-            result = LocalElasticAgent(spec, DefaultLogsSpecs(folder)).run()
+            result = _Agent(spec, DefaultLogsSpecs(folder)).run()
         except SignalException as stop:
             return 128 + stop.sigval
     # The agent stops the others with SIGTERM, so that is never the cause if there is another.

@@ -32,6 +32,9 @@ class Buffers:
     def moved(self) -> list[int]:
         return [number for number in range(len(self._places)) if self._has_moved(number)]
 
+    def make_equal(self, call: str) -> None:
+        self.equalise(self._world.exchange(call, self.moved()))
+
     def equalise(self, moved: list[list[int]]) -> None:
         """Give each moved buffer the value that it has on the first process that moved it."""
         sources = {number: rank for rank, numbers in reversed(list(enumerate(moved))) for number in numbers}

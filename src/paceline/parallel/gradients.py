@@ -92,6 +92,14 @@ class Gradients:
         parameter.grad = part if kept is None else add_into(kept, part)
         self._local.add(number)
 
+    def is_local(self, number: int) -> bool:
+        return number in self._local
+
+    def clear(self) -> None:
+        self._local.clear()
+        for parameter in self.parameters:
+            parameter.grad = None
+
     def counts_here(self, number: int) -> bool:
         """Whether this process's `.grad` belongs in the sum. One that all have is counted on the main process."""
         return number in self._local or self._world.rank == 0

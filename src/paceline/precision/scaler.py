@@ -6,6 +6,7 @@ holds true values, and any mix of backward calls, optimizers and clipping is rig
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
@@ -24,6 +25,12 @@ class LossScaler:
 
     def get_scale(self) -> float:
         return self.scale
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale, "good_steps": self._good_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale, self._good_steps = state["scale"], state["good_steps"]
 
     @contextmanager
     def scaling(self, parameters: Sequence[Tensor]) -> Iterator[float]:

@@ -4,6 +4,7 @@ import atexit
 import operator
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -16,9 +17,12 @@ import torch.distributed as dist
 from paceline.config.environment import Placement, loopback_only, read_placement
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
+from paceline.runtime import exit_status
 from paceline.runtime.devices import can_communicate, choose_device
+from paceline.runtime.generators import seed_generators
 from paceline.runtime.messages import all_gather_bytes
-from paceline.runtime.streams import RandomStreams, seed_generators
+from paceline.runtime.stopping import StopSignals
+from paceline.runtime.streams import RandomStreams
 from paceline.shm import backend
 
 T = TypeVar("T")
@@ -36,6 +40,7 @@ class World:
         self.streams = RandomStreams(self.rank)
         self.cleanup = ExitStack()
         """Whatever is to be undone when the process leaves the job."""
+        self.signals = StopSignals(self.cleanup)
         self.has_tried_pinning = False
         self._pid = os.getpid()
         self._timeout = timedelta(seconds=config.timeout)
@@ -64,15 +69,18 @@ class World:
         """Every process's `value`, in rank order. All must name the same `call`."""
         return [value] if self.size == 1 else self.exchange_result(call, lambda: value)
 
-    def exchange_result(self, call: str, compute: Callable[[], T]) -> list[T]:
-        """Like `exchange`, and if `compute` refuses its input on any process, all raise that error."""
+    def exchange_result(self, call: str, compute: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+        """Like `exchange`, and if `compute` refuses its input on any process, all raise that error.
+
+        Another thread than the script's needs a `group` of its own.
+        """
         if self.size == 1:
             return [compute()]
         try:
             own: tuple[str, Any, str | None] = (call, compute(), None)
         except PacelineError as error:
             own = (call, None, str(error))
-        received = all_gather_bytes(self.host, call, pickle.dumps(own))
+        received = all_gather_bytes(self.host if group is None else group, call, pickle.dumps(own))
         messages = [own if rank == self.rank else pickle.loads(data) for rank, data in enumerate(received)]
         if any(message[0] != call for message in messages):
             advice = "Every process must make the same calls in the same order. Look for a branch that only some take."
@@ -86,8 +94,14 @@ class World:
     def share_randomness(self, call: str) -> None:
         """Give all processes the main one's shared stream."""
         if self.size > 1:
-            state = self.exchange(call, self.streams.shared_state() if self.rank == 0 else ())[0]
+            state = self.exchange(call, self.streams.shared_state() if self.rank == 0 else {})[0]
             self.streams.set_shared_state(state)
+
+    def should_stop(self) -> bool:
+        signals = self.signals
+        signals.listen()
+        signals.is_agreed = signals.is_agreed or any(self.exchange("should_stop", signals.is_requested))
+        return signals.is_agreed
 
     def adopt(self, device: torch.device, config: Config) -> None:
         """Serve one more `Accelerator`, with its device and settings."""
@@ -112,13 +126,15 @@ class World:
 
     def close(self) -> None:
         if os.getpid() == self._pid:  # a forked child has none of the group's threads
-            self.cleanup.close()
-            # A gloo group that is still running when the interpreter shuts down can abort the process.
-            if self.is_alive:
-                dist.destroy_process_group()
-            self._groups.clear()
-            del self.host
-            self._default = None
+            try:
+                self.cleanup.close()
+            finally:
+                # A gloo group that is still running when the interpreter shuts down can abort the process.
+                if self.is_alive:
+                    dist.destroy_process_group()
+                self._groups.clear()
+                del self.host
+                self._default = None
 
     def _backend(self, device: torch.device) -> str:
         return self._cpu_backend if device.type == "cpu" else dist.get_default_backend_for_device(device)
@@ -162,12 +178,20 @@ def join(config: Config) -> tuple[World, torch.device]:
     return _current, device
 
 
-@atexit.register
 def leave() -> None:
     global _current
     if _current is not None:
         world, _current = _current, None
         world.close()
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    try:
+        leave()
+    except PacelineError as error:
+        print(f"paceline: {error}", file=sys.stderr, flush=True)
+        exit_status.force_failure()
 
 
 def set_seed(seed: int) -> None:

@@ -6,6 +6,7 @@ import secrets
 import sys
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import cloudpickle
@@ -36,11 +37,14 @@ def _perform(job: Job) -> Outcome:
     torch.set_grad_enabled(True)
     try:
         function, args, kwargs = pickle.loads(job.call)
-        return Outcome(cloudpickle.dumps(function(*args, **kwargs)))
+        outcome = Outcome(cloudpickle.dumps(function(*args, **kwargs)))
+        world.leave()  # reports a background save that has failed
+        return outcome
     except BaseException as error:
         return Outcome(_portable(error, job.variables["RANK"]), time.time())
     finally:
-        world.leave()
+        with suppress(PacelineError):
+            world.leave()
         if dist.is_initialized():
             dist.destroy_process_group()
 

@@ -10,12 +10,14 @@ from torch.optim import Optimizer
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
 from paceline.data.loops import Loops
+from paceline.data.roster import Roster
 from paceline.parallel.audit import Audit
 from paceline.parallel.buffers import Buffers
 from paceline.parallel.gradients import Gradients
 from paceline.precision.scaler import LossScaler
 from paceline.runtime.world import World
 from paceline.training.ledger import Ledger
+from paceline.training.leftovers import Leftovers
 from paceline.training.loss import Loss
 from paceline.training.metrics import Means
 from paceline.training.weighting import Decision, Facts, decide
@@ -36,11 +38,13 @@ class Engine:
         self.optimized: set[int] = set()
         self.ledger = Ledger(self.gradients, self.optimized)
         self.window = Window(config.gradient_accumulation_steps, self.ledger, loops)
+        self.roster = Roster(world)
+        self.leftovers = Leftovers()
         self.has_gathered_gradients = False
         self._known_sizes: list[int] = []
-        self._usual_term_counts: set[int] = set()
+        self.usual_term_counts: set[int] = set()
         self._is_syncing = True
-        self._has_put_off_sum = False
+        self.has_put_off_sum = False
         self.set_accumulation_steps(config.gradient_accumulation_steps)
 
     def set_accumulation_steps(self, steps: int) -> None:
@@ -57,6 +61,8 @@ class Engine:
 
     def backward(self, value: Any, count: Any, reduction: str | None, gradient: Any, **options: Any) -> None:
         self.adopt_optimizer_parameters()
+        self.note_training()
+        self.leftovers.note_backward()
         window = self.window
         call = window.next_call()
         if self.world.size == 1 and not window.has_several:
@@ -75,9 +81,9 @@ class Engine:
 
         facts, places = zip(*self.world.exchange_result("backward", report), strict=True)
         require_same("(micro-batch, is the last, syncs)", places, "Use accumulate and no_sync alike on all.")
-        decision = decide(list(facts), self._usual_term_counts)
+        decision = decide(list(facts), self.usual_term_counts)
         if not decision.is_loop_over_samples:
-            self._usual_term_counts.add(len(decision.weights))
+            self.usual_term_counts.add(len(decision.weights))
         self.means.remember(loss, decision)
         if window.has_several:
             self.ledger.notice_changes()
@@ -89,6 +95,11 @@ class Engine:
         self.ledger.remember_shown()
         if not self.optimizers:
             self.audit.tick()
+
+    def note_training(self) -> None:
+        self.loops.note_training()
+        self.roster.drop_unclaimed()
+        self.world.streams.loaded = None
 
     def put_off_step(self, parameters: Iterable[Tensor]) -> None:
         numbers = self.gradients.numbers(parameters)
@@ -102,7 +113,7 @@ class Engine:
             self.ledger.notice_changes()
             self.ledger.hold()
             self.ledger.merge_for_good(self.gradients.numbers(parameters))
-        if always or self.window.has_several or self._has_put_off_sum:
+        if always or self.window.has_several or self.has_put_off_sum:
             self._sum(call)
 
     def adopt_optimizer_parameters(self) -> None:
@@ -131,7 +142,7 @@ class Engine:
                 self._sum("the end of backward")
             else:
                 self.gradients.keep_local()
-                self._has_put_off_sum = True
+                self.has_put_off_sum = True
 
     def _backward_into_ledger(self, loss: Loss, decision: Decision, call: int, options: dict[str, Any]) -> None:
         totals = {weight.group: weight.total for weight in reversed(decision.weights)}
@@ -157,7 +168,7 @@ class Engine:
             buffers.equalise(list(moved))
             advice = "Pass the scheduler to prepare, and base any change of rate on accelerator.mean(value)."
             require_same("the learning rates", rates, advice)
-        self._has_put_off_sum = False
+        self.has_put_off_sum = False
 
     def _learning_rates(self) -> list[float]:
         rates = (group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups)

@@ -8,7 +8,7 @@ Terms with unrelated counts have unrelated weights, and so are held apart, each 
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -46,6 +46,24 @@ class Ledger:
         self._samples_by_call: dict[int, float] = defaultdict(float)
         self._is_loop_by_call: dict[int, bool] = {}
 
+    def counts(self) -> dict[str, Any]:
+        return {"totals": dict(self._totals), "samples": dict(self._samples_by_call), "is_loop": self._is_loop_by_call}
+
+    def load_counts(self, counts: dict[str, Any]) -> None:
+        self._totals.update(counts["totals"])
+        self._samples_by_call.update(counts["samples"])
+        self._is_loop_by_call.update(counts["is_loop"])
+
+    def parts(self, number: int) -> tuple[list[Any], list[Any]]:
+        """What is held and what is pending for a parameter, each part as (key, size, gradient)."""
+        return list(map(tuple, self._held.get(number, {}).values())), list(map(tuple, self._pending.get(number, ())))
+
+    def add_held(self, number: int, key: Key, size: float, gradient: Tensor) -> None:
+        held = self._held[number].get(key)
+        if held is not None and held.size:
+            size, gradient = held.size, add_into(held.gradient, gradient, size / held.size)
+        self._held[number][key] = _Part(key, size, gradient)
+
     def count(self, call: int, decision: Decision) -> None:
         if self._is_loop_by_call.setdefault(call, decision.is_loop_over_samples) != decision.is_loop_over_samples:
             raise loop_in_doubt()  # samples and elements cannot be added up
@@ -72,11 +90,7 @@ class Ledger:
         for number in list(self._pending) if numbers is None else numbers:
             if number in self._pending and number not in but:
                 for part in self._pending.pop(number):
-                    held = self._held[number].get(part.key)
-                    if held is not None and held.size:
-                        total = add_into(held.gradient, part.gradient, part.size / held.size)
-                        part = held._replace(gradient=total)
-                    self._held[number][part.key] = part
+                    self.add_held(number, *part)
                 self._parameters[number].grad = None
                 self._shown.pop(number, None)
 

@@ -45,11 +45,13 @@ class Stepper:
         elif kwargs.get("closure") is not None:
             kwargs["closure"] = self._with_global_loss(kwargs["closure"])
         self.was_skipped = False
+        engine.note_training()
         if not engine.window.is_closing:
             engine.put_off_step(parameters)
             return None
         engine.adopt_optimizer_parameters()
         engine.finalise("optimizer.step()", parameters, always=True)
+        engine.leftovers.note_step(parameters)
         if engine.scaler is not None:
             self.was_skipped = not total_norm(gradient_values(parameters)).isfinite()
             engine.scaler.update(self.was_skipped)

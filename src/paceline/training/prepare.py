@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,9 @@ _ORDER = ("model", "optimizer", "scheduler", "loader")
 class Preparer:
     def __init__(self, engine: Engine, precision: Precision, device: torch.device, config: Config) -> None:
         self.models: list[nn.Module] = []
-        self.loaders: WeakSet[PreparedLoader] = WeakSet()  # a dropped loader must stop its persistent workers
+        self.schedulers: list[Any] = []
+        self.missed: list[str] = []
+        """Kinds of state that the last `load_state` had nothing to load into."""
         self._engine, self._world = engine, engine.world
         self._precision, self._device, self._config = precision, device, config
         self._context = ForwardContext(engine.loops)
@@ -63,6 +64,7 @@ class Preparer:
             optimizer.load_state_dict(optimizer.state_dict())  # moves the state to its parameters
         Stepper(optimizer, self._engine, self._config.tune)
         if optimizer not in self._engine.optimizers:
+            self.require_not_missed("optimizers")
             self._engine.optimizers.append(optimizer)
         self._engine.adopt_optimizer_parameters()
         return optimizer
@@ -71,17 +73,27 @@ class Preparer:
         scheduler = scheduler.scheduler if isinstance(scheduler, PreparedScheduler) else scheduler
         if stepper_of(scheduler.optimizer) is None:
             self.optimizer(scheduler.optimizer)
+        if not any(scheduler is each for each in self.schedulers):
+            self.require_not_missed("schedulers")
+            self.schedulers.append(scheduler)
         return PreparedScheduler(scheduler, self._engine)
 
     def loader(self, loader: DataLoader[Any], options: LoaderOptions | None = None) -> PreparedLoader:
-        if options is None and isinstance(loader, PreparedLoader) and loader in self.loaders:
+        if options is None and isinstance(loader, PreparedLoader) and loader in self._engine.roster:
             return loader
         config, engine = self._config, self._engine
         options = options or LoaderOptions(None, config.split_batches, config.dispatch_batches, False, self._device)
         original = loader.original if isinstance(loader, PreparedLoader) else loader
         prepared = PreparedLoader(original, options, self._world, engine.loops, lambda: engine.window.steps > 1)
-        self.loaders.add(prepared)
+        engine.roster.add(prepared)
         return prepared
+
+    def require_not_missed(self, kind: str) -> None:
+        if kind in self.missed:
+            raise PacelineError(
+                f"load_state came too early: the checkpoint has state for {kind}, but the run had none yet. Prepare "
+                f"and register everything first, or pass skip=[{kind!r}] to load_state to start these afresh."
+            )
 
     def _kind(self, value: Any) -> str:
         if isinstance(value, nn.Module):

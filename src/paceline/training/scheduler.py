@@ -20,6 +20,7 @@ class PreparedScheduler:
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         stepper = stepper_of(self.scheduler.optimizer)
+        self._engine.loops.note_moving_on()
         if stepper is None or not stepper.is_waiting:
             self.scheduler.step(*map(self._agreed, args), **{name: self._agreed(v) for name, v in kwargs.items()})
 

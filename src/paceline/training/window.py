@@ -20,7 +20,7 @@ class Window:
         self.stepped: set[int] = set()
         self._ledger, self._loops = ledger, loops
         self._calls = 0
-        self._is_inside = False
+        self.is_inside = False
 
     @property
     def has_several(self) -> bool:
@@ -38,7 +38,7 @@ class Window:
 
     @contextmanager
     def micro_batch(self) -> Iterator[None]:
-        if self._is_inside:  # one `accumulate` for each of several models
+        if self.is_inside:  # one `accumulate` for each of several models
             yield
             return
         if self.is_closing:
@@ -47,12 +47,12 @@ class Window:
         self.position += 1
         self.is_closing = self._loops.take_last_batch() or self.position >= self.steps
         self.loops = self._loops.running()
-        self._calls, self._is_inside = 0, True
+        self._calls, self.is_inside = 0, True
         self.stepped.clear()
         try:
             yield
         finally:
-            self._is_inside = False
+            self.is_inside = False
         if self.has_several:
             self._ledger.notice_changes()
             # What a parameter gained after its optimizer's step is not the step's, and stays droppable.

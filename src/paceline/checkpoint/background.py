@@ -1,0 +1,113 @@
+"""Writing a checkpoint from a copy, in a thread, while training goes on."""
+
+import threading
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paceline.config import internals
+from paceline.config.errors import PacelineError
+from paceline.runtime.world import World
+
+_ALIGNMENT = 64
+
+
+class PendingSave:
+    """What `save_state(blocking=False)` returns."""
+
+    def __init__(self, write: Callable[[], str]) -> None:
+        self._location = ""
+        self._failure: BaseException | None = None
+        self._is_reported = False
+        self._finished = threading.Event()
+        threading.Thread(target=self._run, args=(write,), name="paceline-save").start()
+
+    def done(self) -> bool:
+        """Whether the save has ended, well or not."""
+        return self._finished.is_set()
+
+    def wait(self) -> str:
+        """Wait until the checkpoint is durable and return its folder, or raise the save's error."""
+        self._finished.wait()
+        if self._failure is not None:
+            self._is_reported = True
+            raise PacelineError(f"A background save failed. {self._failure}") from self._failure
+        return self._location
+
+    def _run(self, write: Callable[[], str]) -> None:
+        try:
+            self._location = write()
+        except BaseException as error:
+            self._failure = error
+        self._finished.set()
+
+
+class Background:
+    """A process has one save in flight at most, whichever `Accelerator` began it."""
+
+    def __init__(self, world: World) -> None:
+        self._pending: PendingSave | None = None
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        internals.before_threads_are_joined(self._wait)
+        world.cleanup.callback(self._close)
+
+    def settle(self, world: World, call: str) -> PacelineError | None:
+        """Wait for the save in flight. Return its failure, unless `wait` has raised it on some process."""
+        self._wait()
+        failure = self._take_failure()
+        return failure if all(world.exchange(call, failure is not None)) else None
+
+    def stage(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Copy the tensors into memory that is kept for the next save, which then takes no page faults."""
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values()]
+        devices = {tensor.device for tensor in tensors.values() if not tensor.is_cpu}
+        pins = any(device.type == "cuda" for device in devices)
+        copies, start = {}, 0
+        with torch.inference_mode(False), torch.no_grad():
+            if len(self._buffer) < sum(sizes):
+                self._buffer = self._buffer.new_empty(0)  # freed first, so that there are never two
+                self._buffer = torch.empty(sum(sizes) + 2**20, dtype=torch.uint8, device="cpu", pin_memory=pins)
+            typed = {dtype: self._buffer.view(dtype) for dtype in {tensor.dtype for tensor in tensors.values()}}
+            for (name, tensor), size in zip(tensors.items(), sizes, strict=True):
+                first = start // tensor.itemsize
+                copy = typed[tensor.dtype][first : first + tensor.numel()].view(tensor.shape)
+                copies[name], start = copy.copy_(tensor, non_blocking=pins), start + size
+        for device in devices:
+            torch.accelerator.synchronize(device)
+        return copies
+
+    def start(self, world: World, write: Callable[[dist.ProcessGroup], str]) -> PendingSave:
+        group = world.group(torch.device("cpu"), "checkpoint") if world.size > 1 else world.host
+        self._pending = PendingSave(lambda: write(group))
+        return self._pending
+
+    def _wait(self) -> None:
+        if self._pending is not None:
+            self._pending._finished.wait()
+
+    def _take_failure(self) -> PacelineError | None:
+        pending, self._pending = self._pending, None
+        try:
+            if pending is not None and not pending._is_reported:
+                pending.wait()
+        except PacelineError as error:
+            return error
+        return None
+
+    def _close(self) -> None:
+        failure = self._take_failure()
+        self._buffer = self._buffer.new_empty(0)
+        if failure is not None:
+            raise failure
+
+
+_backgrounds: WeakKeyDictionary[World, Background] = WeakKeyDictionary()
+
+
+def background_of(world: World) -> Background:
+    if world not in _backgrounds:
+        _backgrounds[world] = Background(world)
+    return _backgrounds[world]

@@ -1,0 +1,83 @@
+"""Hearing that the job is about to be stopped, in time to save."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from paceline.config import internals
+
+_WARNINGS = [signal.SIGUSR1] if hasattr(signal, "SIGUSR1") else []
+STOP_SIGNALS = [signal.SIGTERM, *_WARNINGS]
+INSISTING_SECONDS = 5.0  # a scheduler and a launcher may each pass on one request, at about the same time
+
+
+class Shield:
+    """Keeps loader workers alive through a SIGTERM that reaches every process, while the script is listening."""
+
+    def __init__(self) -> None:
+        self.is_up = multiprocessing.RawValue(ctypes.c_bool)
+
+    def protect_worker(self) -> None:
+        signal.signal(signal.SIGTERM, self._end_unless_up)
+        for number in _WARNINGS:
+            signal.signal(number, lambda *_: None)
+
+    def lower(self) -> None:
+        self.is_up.value = False
+
+    def _end_unless_up(self, *_: object) -> None:
+        if not self.is_up.value:
+            os._exit(0)  # as torch's own handler does when the loader ends its workers
+
+
+class StopSignals:
+    """SIGUSR1 is heard from the start. SIGTERM ends the process as usual, until the script has asked about it."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self.is_requested = False
+        """Whether this process has had a signal."""
+        self.is_agreed = False
+        """Whether all processes know."""
+        self.shield = Shield()
+        self._cleanup, self._pid = cleanup, os.getpid()
+        self._earlier: dict[int, Any] = {}
+        self._terminated_at: float | None = None
+        for number in _WARNINGS:
+            self._catch(number)
+
+    def listen(self) -> None:
+        if signal.SIGTERM not in self._earlier and self._catch(signal.SIGTERM):
+            self.shield.is_up.value = True
+            internals.before_threads_are_joined(self.shield.lower)  # at exit, workers are ended with SIGTERM
+            self._cleanup.callback(self.shield.lower)
+
+    def _catch(self, number: int) -> bool:
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        self._earlier[number] = signal.signal(number, self._hear) or signal.SIG_DFL
+        self._cleanup.callback(self._release, number)
+        return True
+
+    def _release(self, number: int) -> None:
+        if signal.getsignal(number) == self._hear:
+            # A late repeat of a request that was heeded must not turn a clean exit into a kill.
+            signal.signal(number, signal.SIG_IGN if self.is_agreed and _is_exiting() else self._earlier[number])
+
+    def _hear(self, number: int, frame: Any) -> None:
+        self.is_requested = True
+        if callable(earlier := self._earlier[number]):
+            earlier(number, frame)
+        elif number == signal.SIGTERM:
+            self._terminated_at = self._terminated_at or time.monotonic()
+            if os.getpid() != self._pid or time.monotonic() - self._terminated_at > INSISTING_SECONDS:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+
+def _is_exiting() -> bool:
+    return not threading.main_thread().is_alive()

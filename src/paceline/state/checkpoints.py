@@ -1,0 +1,132 @@
+"""`save_state`, `load_state` and `save_model`: the order of their steps."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.checkpoint import export, writing
+from paceline.checkpoint.background import PendingSave, background_of
+from paceline.checkpoint.draft import make_draft
+from paceline.checkpoint.manifest import DamageError
+from paceline.checkpoint.reading import opened
+from paceline.checkpoint.series import Series
+from paceline.checkpoint.storage import Folder, failing_as, folder_at
+from paceline.config import settings
+from paceline.config.errors import PacelineError, require_same
+from paceline.config.settings import Config
+from paceline.runtime import stateful
+from paceline.state import modules
+from paceline.state.restore import KINDS, Restore
+from paceline.state.run import Run
+from paceline.training.engine import Engine
+from paceline.training.prepare import Preparer
+from paceline.training.scheduler import PreparedScheduler
+
+_KIND = settings.one_of(*KINDS)
+
+
+class Checkpoints:
+    def __init__(self, engine: Engine, preparer: Preparer, device: torch.device, config: Config) -> None:
+        if config.keep_checkpoints is not None and config.project_dir is None:
+            raise PacelineError("keep_checkpoints prunes the numbered checkpoints under project_dir. Set that too.")
+        self._run, self._world, self._device = Run(engine, preparer), engine.world, device
+        self._series = config.project_dir and Series(folder_at(config.project_dir), config.keep_checkpoints)
+        self._preparer = preparer
+
+    def register(self, objects: Sequence[Any]) -> None:
+        for each in objects:
+            if isinstance(each, type) or not (stateful.has_state_dict(each) or stateful.is_generator(each)):
+                raise PacelineError(
+                    f"register_for_checkpointing got a {type(each).__name__}, which is no random generator and lacks "
+                    "a state_dict or a load_state_dict method."
+                )
+        for each in (each.scheduler if isinstance(each, PreparedScheduler) else each for each in objects):
+            if not any(each is member for members in self._run.members().values() for member in members):
+                self._preparer.require_not_missed("objects")
+                self._run.objects.append(each)
+
+    def wait(self, call: str) -> None:
+        if failure := background_of(self._world).settle(self._world, call):
+            raise failure
+
+    def save(self, path: object, blocking: bool) -> str | PendingSave:
+        world, background = self._world, background_of(self._world)
+        earlier_failure = background.settle(world, "save_state")
+        target = self._agreed_target("save_state", path, f"blocking={bool(blocking)}")
+        try:
+            draft = make_draft(world, *self._run.collect())
+            if blocking:
+                return writing.write(world, draft, target)
+            staged: dict[str, torch.Tensor] = {}
+            stage = failing_as("Could not copy the state")(lambda: staged.update(background.stage(draft.tensors)))
+            world.exchange_result("save_state", stage)
+            draft = replace(draft, tensors=staged)
+            return background.start(world, lambda group: writing.write(world, draft, target, group))
+        finally:
+            if earlier_failure:  # only now, so that an old failure does not cost this checkpoint too
+                raise earlier_failure
+
+    def load(self, path: object, skip: Iterable[str]) -> str | None:
+        self.wait("load_state")
+        skipped = sorted({_KIND.read(each, "A kind to skip") for each in ([skip] if isinstance(skip, str) else skip)})
+        target = self._agreed_target("load_state", path, f"skip={skipped}")
+        if isinstance(target, Folder):
+            return self._load(target, skipped)
+        listing = failing_as(f"Could not list {target.folder}")(
+            lambda: target.candidates() if self._world.rank == 0 else []
+        )
+        faults: list[str] = []
+        for name in self._world.exchange_result("load_state", listing)[0]:
+            try:
+                location = self._load(target.folder / name, skipped)
+            except DamageError as error:
+                target.damaged.add(name)
+                faults.append(str(error))
+            else:
+                if faults and self._world.rank == 0:
+                    warnings.warn(f"{' '.join(faults)} The older {name} is loaded instead.", stacklevel=3)
+                return location
+        if faults:
+            raise DamageError(f"{' '.join(faults)} There is no older one.")
+        return None
+
+    def save_model(self, model: nn.Module, path: object, max_shard_size: object) -> None:
+        def write() -> None:
+            if not isinstance(model, nn.Module):
+                raise PacelineError(f"save_model needs a model, but got {type(model).__name__}.")
+            folder, most_bytes = folder_at(path), settings.BYTES.read(max_shard_size, "max_shard_size")
+            if self._world.rank == 0:
+                with failing_as(f"Could not save the model in {folder}"):
+                    export.write_model(
+                        getattr(model, "_orig_mod", model), modules.weights_of(model), folder, most_bytes
+                    )
+
+        self._world.exchange_result("save_model", write)
+
+    def _load(self, folder: Folder, skip: list[str]) -> str:
+        with opened(self._world, folder, self._device) as saved:
+            restore = Restore(self._run, saved, skip)
+            restore.perform(str(folder))
+        self._preparer.missed = restore.missed
+        self._world.exchange("load_state", None)
+        return folder.location
+
+    def _agreed_target(self, call: str, path: object, options: str) -> Folder | Series:
+        def resolve() -> Folder | Series:
+            if path is not None:
+                return folder_at(path)
+            if not self._series:
+                raise PacelineError(f"{call} needs a path, or an Accelerator with a project_dir.")
+            return self._series
+
+        def describe() -> str:
+            target = resolve()
+            return f"{target if isinstance(target, Folder) else target.folder}, {options}"
+
+        advice = "Pass the same on every process. To agree on a name with the time in it, use accelerator.broadcast."
+        require_same(f"the arguments of {call}", self._world.exchange_result(call, describe), advice)
+        return resolve()

@@ -1,0 +1,95 @@
+"""Gradients that are yet to be stepped on, and the accumulation window that they belong to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.config.errors import PacelineError
+from paceline.training.engine import Engine
+
+
+def window_state(engine: Engine) -> dict[str, Any]:
+    window = engine.window
+    is_open = not window.is_closing
+    return {
+        "position": window.position if is_open else 0,
+        "counts": engine.ledger.counts() if is_open else None,
+        "term_counts": sorted(engine.usual_term_counts),
+        "has_gathered": engine.has_gathered_gradients,
+    }
+
+
+def own_gradients(engine: Engine, names: dict[int, str]) -> dict[str, Any]:
+    """This process's part of each gradient. The main one also has those that all have alike."""
+    gradients, window, spent = engine.gradients, engine.window, engine.leftovers.spent()
+    engine.ledger.notice_changes()
+    state = {}
+    for number, parameter in enumerate(gradients.parameters):
+        held, pending = ([], []) if window.is_closing else engine.ledger.parts(number)
+        if window.is_inside and number not in window.stepped:  # as the end of the micro-batch is about to
+            held, pending = held + pending, []
+        entry: dict[str, Any] = {key: parts for key, parts in (("held", held), ("pending", pending)) if parts}
+        is_in_ledger = not window.is_closing and engine.ledger.parts(number)[1]
+        is_needed = gradients.counts_here(number) and id(parameter) not in spent and not is_in_ledger
+        if parameter.grad is not None and is_needed:
+            entry["local" if gradients.is_local(number) else "common"] = _unless_zero(parameter.grad)
+        if entry and id(parameter) in names:  # a parameter that has left its model is of no more use
+            state[names[id(parameter)]] = entry
+    return state
+
+
+def plan_load(
+    engine: Engine, names: dict[int, str], window: dict[str, Any], main: dict[str, Any], own: list[dict[str, Any]]
+) -> Callable[[], None]:
+    """`own` has the gradients of each saved process that this one takes over. Their sum is all that matters."""
+    if window["position"] and engine.window.steps == 1:
+        raise PacelineError(
+            "It was saved inside an accumulation window, but gradient_accumulation_steps is 1 here. Set it as it "
+            "was, or pass skip=['gradients'] to drop the unfinished window."
+        )
+    gradients, ledger = engine.gradients, engine.ledger
+
+    def load() -> None:
+        forget(engine)
+        for number, parameter in enumerate(gradients.parameters):
+            name = names.get(id(parameter), "")
+            if "common" in main.get(name, ()):
+                parameter.grad = _for(parameter, main[name]["common"])
+            for entry in (each[name] for each in own if name in each):
+                if "local" in entry:
+                    gradients.add_local(number, _for(parameter, entry["local"]))
+            for entry in (each[name] for each in own if name in each):
+                for key, size, gradient in entry.get("held", ()):
+                    ledger.add_held(number, key, size, _for(parameter, gradient))
+                for key, size, gradient in entry.get("pending", ()):
+                    ledger.add_pending(key, size, {number: _for(parameter, gradient)})
+        has_local = any(map(gradients.is_local, range(len(gradients.parameters))))
+        engine.has_put_off_sum = any(engine.world.exchange("load_state", has_local))
+        engine.usual_term_counts, engine.has_gathered_gradients = set(window["term_counts"]), window["has_gathered"]
+        if window["position"]:
+            engine.window.position, engine.window.is_closing = window["position"], False
+            ledger.load_counts(window["counts"])
+            ledger.remember_shown()
+
+    return load
+
+
+def forget(engine: Engine) -> None:
+    """Gradients of the weights that a checkpoint has replaced must not be stepped on."""
+    engine.gradients.clear()
+    engine.ledger.reset()
+    engine.window.position, engine.window.is_closing = int(engine.window.is_inside), True
+    engine.window.loops, engine.has_put_off_sum = [], False
+
+
+def _unless_zero(gradient: Tensor) -> Tensor | None:
+    """`zero_grad(set_to_none=False)` leaves zeros, which need no room."""
+    is_zero = gradient.is_cpu and not gradient.is_sparse and not gradient.count_nonzero()
+    return None if is_zero else gradient
+
+
+def _for(parameter: Tensor, gradient: Tensor | None) -> Tensor:
+    # Copied, since one stored tensor may stand for several gradients that are then added to in place.
+    return torch.zeros_like(parameter) if gradient is None else gradient.to(parameter.device, copy=True)

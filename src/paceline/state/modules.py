@@ -1,0 +1,88 @@
+"""The weights of models, and of other modules that are saved with a run."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.checkpoint import shards
+from paceline.checkpoint.shards import Parts
+from paceline.config.errors import PacelineError
+from paceline.tensors.weights import memory_key
+
+_SHOWN = 3
+
+
+def plain_name(key: str) -> str:
+    """Without the prefixes that `torch.compile` adds, so that compiling is no part of a checkpoint."""
+    return key.replace("_orig_mod.", "")
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    return {plain_name(key): value for key, value in module.state_dict().items()}
+
+
+def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_once: bool) -> Callable[[], None]:
+    """Check that `saved` fits the module, and return what loads it."""
+    live = module.state_dict()
+    tensors = {plain_name(key): value for key, value in live.items() if isinstance(value, Tensor)}
+    saved = {plain_name(key): value for key, value in saved.items()}
+    for names in _tied(tensors):
+        if stored := [name for name in names if name in saved]:
+            saved = dict.fromkeys(names if lists_tied_once else (), saved[stored[0]]) | saved
+            _require_equal(saved, stored, what)
+    _require_keys(list(map(plain_name, live)), saved, what)
+    # Such as a quantization observer's, which take their shape from the data.
+    unsized = {plain_name(name): each for name, each in module.named_buffers() if each.numel() <= 1}
+    for name, tensor in tensors.items():
+        if not name.endswith("_extra_state"):
+            require_fit(tensor, saved[name], f"{name} of {what}", any_shape=name in unsized)
+
+    def load() -> None:
+        for key, value in live.items():  # filled in place, to keep the versions that torch attaches to it
+            name = plain_name(key)
+            stored = saved[name]
+            live[key] = stored.shaped_for(value) if isinstance(stored, Parts) else stored
+            if name in unsized and unsized[name].shape != stored.shape:
+                unsized[name].resize_(stored.shape)
+        module.load_state_dict(live)
+
+    return load
+
+
+def require_fit(live: Tensor, stored: Any, what: str, any_shape: bool = False) -> None:
+    is_tensor = isinstance(stored, Tensor | Parts)
+    if not is_tensor or stored.dtype != live.dtype or (stored.shape != live.shape and not any_shape):
+        theirs = f"{stored.dtype} {tuple(stored.shape)}" if is_tensor else type(stored).__name__
+        raise PacelineError(f"{what} is {live.dtype} {tuple(live.shape)} here, but {theirs} in the checkpoint.")
+
+
+def _require_keys(live: list[str], saved: dict[str, Any], what: str) -> None:
+    known = set(live)
+    faults = [
+        f"{lack} {', '.join(names[:_SHOWN])}" + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+        for lack, names in (
+            ("the checkpoint lacks", [name for name in live if name not in saved]),
+            ("this run lacks", [name for name in saved if name not in known]),
+        )
+        if names
+    ]
+    if faults:
+        raise PacelineError(f"Of {what}, {'; '.join(faults)}.")
+
+
+def _tied(tensors: dict[str, Tensor]) -> list[list[str]]:
+    names: dict[Hashable, list[str]] = {}
+    for name, tensor in tensors.items():
+        if tensor.layout == torch.strided:
+            names.setdefault(memory_key(shards.local(tensor)), []).append(name)
+    return [each for each in names.values() if len(each) > 1]
+
+
+def _require_equal(saved: dict[str, Any], names: list[str], what: str) -> None:
+    first = saved[names[0]]
+    for name in names[1:]:
+        other = saved[name]
+        if isinstance(first, Parts) and isinstance(other, Parts) and not first.equals(other):
+            raise PacelineError(f"{names[0]} and {name} of {what} are tied here, but differ in the checkpoint.")

@@ -1,0 +1,51 @@
+"""The state of optimizers and schedulers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from paceline.config.errors import PacelineError
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def plan_load(
+    optimizer: Optimizer, state: dict[str, Any], names: list[str], saved_names: list[str] | None, what: str
+) -> Callable[[], None]:
+    """Check that `state` is that of the same parameters, and return what loads it."""
+    parameters = parameters_of(optimizer)
+    groups = state.get("param_groups")
+    if groups is None:  # a wrapper with a layout of its own
+        return lambda: optimizer.load_state_dict(state)
+    sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (optimizer.param_groups, groups))
+    if sizes != saved_sizes:
+        raise PacelineError(
+            f"{what} has groups of {sizes} parameters here, but of {saved_sizes} in the checkpoint. If the run added "
+            "a group, add it before load_state."
+        )
+    for name, saved_name in zip(names, saved_names or names, strict=True):
+        if name != saved_name:
+            raise PacelineError(f"{what} has {name} where the checkpoint has {saved_name}. Keep them in one order.")
+    if saved_names is None and (lacking := optimizer.defaults.keys() - groups[0].keys()) & {"betas", "momentum", "eps"}:
+        raise PacelineError(f"{what} is of another kind than the checkpoint's, which has no {min(lacking)}.")
+    keys = [key for group in groups for key in group["params"]]
+
+    def load() -> None:
+        optimizer.load_state_dict(state)
+        # torch casts all state to its parameter's dtype, which would round fp32 moments of bf16 weights.
+        for key, parameter in zip(keys, parameters, strict=True):
+            for name, value in state["state"].get(key, {}).items():
+                loaded = optimizer.state[parameter].get(name)
+                if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
+                    optimizer.state[parameter][name] = value.to(loaded.device)
+
+    return load
+
+
+def scheduler_state(scheduler: Any) -> dict[str, Any]:
+    """A scheduler's functions are code, which the resumed script has too."""
+    return {key: value for key, value in scheduler.state_dict().items() if not callable(value)}

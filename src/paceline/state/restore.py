@@ -1,0 +1,156 @@
+"""Putting a checkpoint's state into a run. All of it is checked, on every process, before any of it changes."""
+
+import copy
+import warnings
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.checkpoint.reading import Saved
+from paceline.checkpoint.storage import failing_as
+from paceline.config.errors import PacelineError
+from paceline.runtime import stateful
+from paceline.state import gradients, modules, optimizers
+from paceline.state.run import Run, kind_of, optimized_names
+
+KINDS = ("models", "optimizers", "schedulers", "objects", "gradients", "loaders", "random")
+_ONLY_FOR_TRAINING = {"optimizers", "schedulers", "gradients", "loaders"}
+
+
+class Restore:
+    def __init__(self, run: Run, saved: Saved, skip: Collection[str]) -> None:
+        self.missed: list[str] = []
+        """Kinds of state that the run has nothing to load into."""
+        self._run, self._saved, self._engine, self._world = run, saved, run.engine, run.engine.world
+        self._wanted = set(KINDS) - set(skip)
+        self._is_same_size = saved.processes == self._world.size and not saved.is_foreign
+        self._own_rank = self._world.rank if self._is_same_size else 0
+        self._steps: list[Callable[[], object]] = []
+        self._fallible: list[tuple[str, Any, Any]] = []
+        self._notes: list[str] = []
+
+    def perform(self, where: str) -> None:
+        self._names, self._bare = self._run.parameter_names()
+        undo: list[Callable[[], None]] = []
+        try:
+            for step in (self._plan, partial(self._load_fallible, undo)):
+                self._world.exchange_result("load_state", partial(_refusing, where, step))
+        except PacelineError:
+            for step in reversed(undo):
+                step()
+            raise
+        for each in self._steps:
+            each()
+        for note in self._notes if self._world.rank == 0 else ():
+            warnings.warn(note, stacklevel=5)
+
+    def _plan(self) -> None:
+        kinds, members = self._saved.state("shared", "kinds"), self._run.members()
+        if kinds["optimizers"] and not members["optimizers"] and "optimizers" in self._wanted:  # an evaluation
+            unused = _ONLY_FOR_TRAINING | (set() if members["objects"] else {"objects"})
+            self.missed = [key for key in members if key in unused & self._wanted and kinds[key]]
+            self._wanted -= unused
+        if self._saved.is_foreign:
+            self._wanted -= {"gradients", "loaders"}
+        for key in members:
+            if key in self._wanted:
+                _require_same_kinds(key, list(map(kind_of, members[key])), kinds[key])
+        self._steps.append(partial(gradients.forget, self._engine))
+        for key in KINDS:
+            if key in self._wanted:
+                getattr(self, f"_plan_{key}")()
+
+    def _plan_models(self) -> None:
+        for number, model in enumerate(self._run.preparer.models):
+            self._plan_module(model, f"model {number}", "shared", "models", number)
+        if self._bare and not self._saved.is_foreign:
+            stored = self._saved.state("shared", "parameters")
+            for name, parameter in self._bare.items():
+                modules.require_fit(
+                    parameter, stored.get(name), f"The parameter {name}, which is in no prepared model,"
+                )
+                self._steps.append(partial(torch.no_grad()(parameter.copy_), stored[name]))
+
+    def _plan_optimizers(self) -> None:
+        saved, scaler = self._saved, self._engine.scaler
+        for number, optimizer in enumerate(self._engine.optimizers):
+            state, saved_names = (saved.state("shared", key, number) for key in ("optimizers", "optimized"))
+            names = optimized_names(optimizer, self._names)
+            self._steps.append(optimizers.plan_load(optimizer, state, names, saved_names, f"Optimizer {number}"))
+        if scaler is not None and (scale := saved.state("shared", "scaler")):
+            self._steps.append(partial(scaler.load_state_dict, scale))
+
+    def _plan_schedulers(self) -> None:
+        for number, scheduler in enumerate(self._run.preparer.schedulers):
+            functions = {key: value for key, value in scheduler.state_dict().items() if callable(value)}
+            state = functions | self._saved.state("shared", "schedulers", number)
+            self._fallible.append((f"Scheduler {number}", scheduler, state))
+            if self._saved.is_foreign and self._saved.processes > 1:
+                self._notes.append(
+                    f"Accelerate ticked scheduler {number} once for each of its {self._saved.processes} processes at "
+                    "every step, unless it split batches. It goes on from that count, with one tick a step."
+                )
+
+    def _plan_objects(self) -> None:
+        differing = self._saved.state("shared", "own_objects")
+        for number, member in enumerate(self._run.objects):
+            what = f"registered object {number} ({kind_of(member)})"
+            path = ("own", self._own_rank, "objects", number) if number in differing else ("shared", "objects", number)
+            if isinstance(member, nn.Module):
+                self._plan_module(member, what, *path)
+            else:
+                self._fallible.append((f"The {what}", member, self._saved.state(*path)))
+            if number in differing and not self._is_same_size:
+                self._notes.append(
+                    f"The {what} differed between the {self._saved.processes} processes that saved it. Each of the "
+                    f"{self._world.size} here gets that of the main one."
+                )
+
+    def _plan_gradients(self) -> None:
+        saved, world = self._saved, self._world
+        own = [saved.state("own", rank, "gradients") for rank in range(world.rank, saved.processes, world.size)]
+        main, window = saved.state("own", 0, "gradients"), saved.state("shared", "window")
+        self._steps.append(gradients.plan_load(self._engine, self._names, window, main, own))
+
+    def _plan_loaders(self) -> None:
+        entries = self._saved.state("own", 0, "loaders")
+        if self._own_rank:
+            entries |= self._saved.state("own", self._own_rank, "loaders")
+        self._steps.append(self._engine.roster.plan_load(entries))
+
+    def _plan_random(self) -> None:
+        state = self._saved.state("own", self._own_rank, "random")
+        self._steps.append(partial(self._world.streams.load, state, self._is_same_size))
+
+    def _plan_module(self, module: nn.Module, what: str, *path: str | int) -> None:
+        self._steps.append(modules.plan_load(module, self._saved.weights(*path), what, self._saved.is_foreign))
+
+    def _load_fallible(self, undo: list[Callable[[], None]]) -> None:
+        """Only these objects themselves can tell whether their state fits, so they go first and can be put back."""
+        for what, member, state in self._fallible:
+            with failing_as(f"{what} refused its state"):
+                undo.append(partial(stateful.load_into, member, copy.deepcopy(stateful.state_of(member))))
+                stateful.load_into(member, state)
+
+
+def _refusing(where: str, step: Callable[[], None]) -> None:
+    try:
+        with failing_as("Its state cannot be read"):
+            step()
+    except PacelineError as error:
+        raise PacelineError(f"The checkpoint in {where} was not loaded. {error}") from error
+
+
+def _require_same_kinds(key: str, live: list[str], saved: list[str | None]) -> None:
+    # A model or a registered object may be renamed, but one optimizer's state means nothing to another.
+    is_other_kind = key in ("optimizers", "schedulers") and None not in saved and live != saved
+    if len(live) != len(saved) or is_other_kind:
+        theirs, ours = (f"{len(each)} ({', '.join(each)})" if any(each) else len(each) for each in (saved, live))  # type: ignore[arg-type]
+        verb = "Register" if key == "objects" else "Prepare"
+        raise PacelineError(
+            f"Of {key}, it has {theirs} and this run has {ours}. {verb} the same ones in the same order before "
+            f"load_state, or pass skip=[{key!r}]."
+        )

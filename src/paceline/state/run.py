@@ -1,0 +1,97 @@
+"""Everything of a run that a checkpoint holds. The keys here are part of the checkpoint format."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from paceline.checkpoint.draft import digest
+from paceline.checkpoint.storage import failing_as
+from paceline.config.errors import require_same
+from paceline.runtime import stateful
+from paceline.state import gradients, modules, optimizers
+from paceline.training.engine import Engine
+from paceline.training.prepare import Preparer
+
+
+@dataclass
+class Run:
+    engine: Engine
+    preparer: Preparer
+    objects: list[Any] = field(default_factory=list)
+
+    def members(self) -> dict[str, list[Any]]:
+        return {
+            "models": self.preparer.models,
+            "optimizers": self.engine.optimizers,
+            "schedulers": self.preparer.schedulers,
+            "objects": self.objects,
+        }
+
+    def parameter_names(self) -> tuple[dict[int, str], dict[str, Tensor]]:
+        """A name for each parameter, by its id, and the parameters that are in no prepared model."""
+        self.engine.adopt_optimizer_parameters()
+        names: dict[int, str] = {}
+        for number, model in enumerate(self.preparer.models):
+            for name, parameter in model.named_parameters():
+                names.setdefault(id(parameter), f"{number}/{modules.plain_name(name)}")
+        bare = [each for each in self.engine.gradients.parameters if id(each) not in names]
+        optimized = {id(each) for optimizer in self.engine.optimizers for each in optimizers.parameters_of(optimizer)}
+        kept = {f"bare/{at}": each for at, each in enumerate(each for each in bare if id(each) in optimized)}
+        return names | {id(each): name for name, each in kept.items()}, kept
+
+    def collect(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The state that all processes have alike, and this one's own. Tensors are not copied."""
+        engine, world = self.engine, self.engine.world
+        engine.buffers.make_equal("save_state")
+        names, bare = self.parameter_names()
+        shared: dict[str, Any] = {"kinds": {key: list(map(kind_of, each)) for key, each in self.members().items()}}
+        own: dict[str, Any] = {"random": world.streams.state()}
+
+        @failing_as("Could not collect the state to save")
+        def collect() -> tuple[dict[str, list[str]], list[int]]:
+            shared["models"] = list(map(modules.weights_of, self.preparer.models))
+            shared["parameters"] = bare
+            shared["optimizers"] = [each.state_dict() for each in engine.optimizers]
+            shared["optimized"] = [optimized_names(each, names) for each in engine.optimizers]
+            shared["schedulers"] = list(map(optimizers.scheduler_state, self.preparer.schedulers))
+            shared["scaler"] = engine.scaler and engine.scaler.state_dict()
+            shared["window"] = gradients.window_state(engine)
+            shared["objects"] = list(map(state_of, self.objects))
+            own["gradients"] = gradients.own_gradients(engine, names)
+            own["loaders"] = engine.roster.state(has_optimizer=bool(engine.optimizers))
+            digests = [
+                digest(state, f"objects/{at}") if world.size > 1 else 0 for at, state in enumerate(shared["objects"])
+            ]
+            return shared["kinds"], digests
+
+        kinds, digests = zip(*world.exchange_result("save_state", collect), strict=True)
+        require_same("what to save", kinds, "Prepare and register the same objects on every process.")
+        differing = [at for at, column in enumerate(zip(*digests, strict=True)) if len(set(column)) > 1]
+        own["objects"] = [state if at in differing else None for at, state in enumerate(shared["objects"])]
+        shared["objects"] = [None if at in differing else state for at, state in enumerate(shared["objects"])]
+        shared["own_objects"] = differing
+        self._warn_of_unknown_schedulers()
+        return shared, own
+
+    def _warn_of_unknown_schedulers(self) -> None:
+        scheduled = [getattr(each, "optimizer", None) for each in (*self.preparer.schedulers, *self.objects)]
+        for number, optimizer in enumerate(self.engine.optimizers if self.engine.world.rank == 0 else ()):
+            if "initial_lr" in optimizer.param_groups[0] and not any(each is optimizer for each in scheduled):
+                warnings.warn(
+                    f"Optimizer {number} has a scheduler that was not passed to prepare, so its state is not saved.",
+                    stacklevel=6,
+                )
+
+
+def kind_of(member: Any) -> str:
+    return type(getattr(member, "_orig_mod", member) if isinstance(member, nn.Module) else member).__name__
+
+
+def state_of(member: Any) -> Any:
+    return modules.weights_of(member) if isinstance(member, nn.Module) else stateful.state_of(member)
+
+
+def optimized_names(optimizer: Any, names: dict[int, str]) -> list[str]:
+    return [names[id(each)] for each in optimizers.parameters_of(optimizer)]

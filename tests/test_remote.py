@@ -1,0 +1,118 @@
+"""Checkpoints on S3, against moto's server on loopback."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import uuid
+import warnings
+from pathlib import Path
+
+import pytest
+import s3fs
+import torch
+from fixtures import make
+from resuming import Script
+from safetensors.torch import load as load_bytes
+from saving import MANIFEST, Marked, load, save
+from support import PACELINE, assert_all_close, assert_refused, on, write_script
+from test_checkpoint_format import from_accelerate
+
+from paceline.testing import pool
+
+SERVER = """
+from moto.server import ThreadedMotoServer
+server = ThreadedMotoServer("127.0.0.1", 0)
+server.start()
+print(server.get_host_and_port()[1], flush=True)
+input()
+"""
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    log = tmp_path_factory.mktemp("moto") / "log"
+    with (
+        log.open("w") as errors,
+        subprocess.Popen([sys.executable, "-c", SERVER], stdin=-1, stdout=-1, stderr=errors, text=True) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        port = next(line for line in server.stdout if re.fullmatch(r"\d+\n", line)).strip()
+        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+            patch.delenv(name)
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            patch.setenv(name, "testing")
+        yield s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+        pool._stop_idle()  # their clients' threads would upset the forks of later tests
+        server.kill()
+
+
+@pytest.fixture
+def bucket(store):
+    store.mkdir(name := uuid.uuid4().hex)
+    return f"s3://{name}"
+
+
+def test_training_resumes_on_other_processes(bucket):
+    class Url(str):
+        def __truediv__(self, name):
+            return f"{self}/{name}"
+
+    script = Script(is_noisy=False, epochs=1, blocking=False)
+    saves, seen, end = on(2, script, Url(bucket), gradient_accumulation_steps=2)[0]
+    resumed = on(3, script, None, f"{bucket}/0", gradient_accumulation_steps=2)
+    assert_all_close([each[1:] for each in resumed], (seen[saves[0] :], end), 1e-9)
+
+
+def test_one_folder_is_replaced_and_other_objects_stay(store, bucket):
+    folder = f"{bucket}/run [1]"
+    store.pipe_file(f"{folder}/notes.txt", b"mine")
+    assert [save(mark, folder) for mark in (1, 2)] == [folder] * 2
+    assert load(folder, 3) == 2 and len(store.find(bucket)) == 4 and store.cat_file(f"{folder}/notes.txt") == b"mine"
+
+
+def test_numbering_pruning_and_falling_back(store, bucket):
+    def script(accelerator):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return Marked(accelerator).load(), " ".join(str(each.message) for each in caught)
+
+    options = {"project_dir": f"{bucket}/project/", "keep_checkpoints": 2}
+    assert load(**options) is None
+    newest = [save(mark, **options) for mark in range(3)][-1]
+    assert [each[-1] for each in store.ls(f"{bucket}/project/checkpoints")] == ["1", "2"]
+    assert load(**options) == 2
+    name = min(json.loads(store.cat_file(f"{newest}/{MANIFEST}"))["files"])
+    store.pipe_file(f"{newest}/{name}", store.cat_file(f"{newest}/{name}")[:-1] + b"?")
+    mark, warning = on(2, script, **options)[0]
+    assert mark == 1 and f"{name} does not match its checksum" in warning
+
+
+def test_missing_bucket_is_an_error_and_is_not_made(store, bucket):
+    assert_refused(2, lambda accelerator: Marked(accelerator).save(1, f"{bucket}-typo/run"), f"{bucket}-typo/run")
+    assert not store.exists(f"{bucket}-typo")
+
+
+def test_exit_waits_for_an_upload_in_several_parts(bucket, tmp_path, monkeypatch):
+    text = """
+        import sys
+        from saving import Marked
+        from paceline import Accelerator
+
+        Marked(Accelerator(), width=3700).save(5, sys.argv[1], blocking=False)
+    """
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    job = subprocess.run([*PACELINE, "launch", "-n", "2", write_script(tmp_path, text), bucket], capture_output=True)
+    assert (job.returncode, job.stderr) == (0, b"")
+    assert on(1, lambda accelerator: Marked(accelerator, width=3700).load(bucket)) == [5]
+
+
+def test_save_model_and_accelerates_folder(store, bucket):
+    on(2, lambda accelerator: accelerator.save_model(Marked(accelerator, 3).model, bucket))
+    assert torch.equal(load_bytes(store.cat_file(f"{bucket}/model.safetensors"))["0.bias"], torch.full((128,), 3.0))
+    store.put(str(make.HERE / "accelerate_1_16"), f"{bucket}/old", recursive=True)
+    expected = on(2, from_accelerate, make.HERE / "accelerate_1_16")[0]
+    assert_all_close(on(2, from_accelerate, f"{bucket}/old"), expected, 0)
