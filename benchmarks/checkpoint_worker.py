@@ -5,6 +5,7 @@ Usage: checkpoint_worker.py {paceline,accelerate} STATE {save,load,cold_load} FO
 
 import ctypes
 import json
+import mmap
 import os
 import shutil
 import sys
@@ -67,12 +68,14 @@ class Job:
         saves, syncs, growths, pauses = [], [], [], []
         for _ in range(REPEATS):
             self.empty_folder()
+            touch_free_memory()
             before = reset_peak_memory()
             saves.append(self.timed(lambda: self.accelerator.save_state(self.folder)))
             growths.append(self.accelerator.reduce(torch.tensor(peak_memory() - before), "sum").item())
             syncs.append(self.on_main(lambda: self.each_file(os.fsync)))
         for _ in range(1 + REPEATS if self.library == "paceline" else 0):
             self.step()
+            touch_free_memory()
             pauses.append(self.timed(lambda: self.accelerator.save_state(self.folder, blocking=False)))
             self.accelerator.end_training()  # waits for it
         result |= {"save": median(saves), "synced_save": median(map(sum, zip(saves, syncs, strict=True)))}
@@ -86,6 +89,8 @@ class Job:
         """As many bytes, in one piece, by one process."""
         size = sum(each.nbytes for each in self.tensors())
         source, target = torch.ones(size, dtype=torch.uint8), torch.zeros(size, dtype=torch.uint8)
+
+        touch_free_memory()
 
         def write():
             with (self.folder / "plain").open("wb") as file:
@@ -101,17 +106,24 @@ class Job:
 
     def load(self):
         self.read_all()
+        touch_free_memory()
         return {"load": self.timed(lambda: self.accelerator.load_state(self.folder))}
 
     def cold_load(self):
         self.drop_from_cache()
         plain = self.read_all()
         self.drop_from_cache()
+        touch_free_memory()
         return {"plain_read": plain, "cold_load": self.timed(lambda: self.accelerator.load_state(self.folder))}
 
     def read_all(self):
         buffer = bytearray(BLOCK)
         return self.on_main(lambda: self.each_file(lambda file: sum(iter(lambda: file.readinto(buffer), 0))))
+
+
+def touch_free_memory():
+    """A virtual machine hands free memory back to its host, and getting it again costs more than what is timed."""
+    mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def peak_memory():

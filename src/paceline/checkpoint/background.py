@@ -2,17 +2,20 @@
 
 import threading
 from collections.abc import Callable
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.checkpoint.memory import in_huge_pages
 from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.runtime.world import World
 
 _ALIGNMENT = 64
+_SPARE_BYTES = 2**20  # the state of loaders differs a little from save to save
 
 
 class PendingSave:
@@ -69,11 +72,12 @@ class Background:
         with torch.inference_mode(False), torch.no_grad():
             if len(self._buffer) < sum(sizes):
                 self._buffer = self._buffer.new_empty(0)  # freed first, so that there are never two
-                self._buffer = torch.empty(sum(sizes) + 2**20, dtype=torch.uint8, device="cpu", pin_memory=pins)
+                room = sum(sizes) + _SPARE_BYTES
+                self._buffer = in_huge_pages(torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=pins))
             typed = {dtype: self._buffer.view(dtype) for dtype in {tensor.dtype for tensor in tensors.values()}}
             for (name, tensor), size in zip(tensors.items(), sizes, strict=True):
-                first = start // tensor.itemsize
-                copy = typed[tensor.dtype][first : first + tensor.numel()].view(tensor.shape)
+                shape = tensor.shape
+                copy = typed[tensor.dtype].as_strided(shape, _row_major(shape), start // tensor.itemsize)
                 copies[name], start = copy.copy_(tensor, non_blocking=pins), start + size
         for device in devices:
             torch.accelerator.synchronize(device)
@@ -102,6 +106,11 @@ class Background:
         self._buffer = self._buffer.new_empty(0)
         if failure is not None:
             raise failure
+
+
+@lru_cache(maxsize=1024)
+def _row_major(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 _backgrounds: WeakKeyDictionary[World, Background] = WeakKeyDictionary()

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from paceline.checkpoint import codec, foreign, manifest
 from paceline.checkpoint.manifest import DamageError, damage
+from paceline.checkpoint.memory import in_huge_pages
 from paceline.checkpoint.series import was_committed
 from paceline.checkpoint.shards import Parts
 from paceline.checkpoint.storage import Folder, LocalFolder, failing_as
@@ -83,7 +84,7 @@ class Checkpoint:
             stored = self._parts(node).whole()
             like = stored.to("meta").as_strided(stored.shape, node["strides"]) if "strides" in node else stored
             device = self._device if node.get("on_device") else "cpu"
-            self._copies[node["name"]] = torch.empty_like(like, device=device).copy_(stored)
+            self._copies[node["name"]] = in_huge_pages(torch.empty_like(like, device=device)).copy_(stored)
         return self._copies[node["name"]]
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Summing or copying many tensors in few collectives."""
 
+import mmap
 from collections.abc import Sequence
 
 import torch
@@ -53,6 +54,11 @@ class Bucket:
 
 
 def copy_from_main(world: World, tensors: Sequence[Tensor]) -> None:
+    # Weights that are mapped from a file are copied at their first write. The main process would pay for that
+    # later, with the others waiting; now they are paying too.
+    for tensor in tensors:
+        if tensor.requires_grad and tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _SHARED_MEMORY_BYTES:
+            tensor.data.view(-1).view(torch.uint8)[:: mmap.PAGESIZE].add_(0)
     for positions in group_into_buckets(world, tensors):
         bucket = Bucket([tensors[position].data for position in positions])
         dist.broadcast(bucket.flat.reshape(-1).view(torch.uint8), 0, world.group(bucket.flat.device))

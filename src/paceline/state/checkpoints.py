@@ -12,6 +12,7 @@ from paceline.checkpoint import export, writing
 from paceline.checkpoint.background import PendingSave, background_of
 from paceline.checkpoint.draft import make_draft
 from paceline.checkpoint.manifest import DamageError
+from paceline.checkpoint.memory import without_collections
 from paceline.checkpoint.reading import opened
 from paceline.checkpoint.series import Series
 from paceline.checkpoint.storage import Folder, failing_as, folder_at
@@ -53,6 +54,7 @@ class Checkpoints:
         if failure := background_of(self._world).settle(self._world, call):
             raise failure
 
+    @without_collections()
     def save(self, path: object, blocking: bool) -> str | PendingSave:
         world, background = self._world, background_of(self._world)
         earlier_failure = background.settle(world, "save_state")
@@ -70,6 +72,7 @@ class Checkpoints:
             if earlier_failure:  # only now, so that an old failure does not cost this checkpoint too
                 raise earlier_failure
 
+    @without_collections()
     def load(self, path: object, skip: Iterable[str]) -> str | None:
         self.wait("load_state")
         skipped = sorted({_KIND.read(each, "A kind to skip") for each in ([skip] if isinstance(skip, str) else skip)})
@@ -88,7 +91,7 @@ class Checkpoints:
                 faults.append(str(error))
             else:
                 if faults and self._world.rank == 0:
-                    warnings.warn(f"{' '.join(faults)} The older {name} is loaded instead.", stacklevel=3)
+                    warnings.warn(f"{' '.join(faults)} The older {name} is loaded instead.", stacklevel=4)
                 return location
         if faults:
             raise DamageError(f"{' '.join(faults)} There is no older one.")
