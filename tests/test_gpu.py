@@ -3,6 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from fixtures.make import Box
+from resuming import Script, assert_resumes
+from safetensors.torch import load_file
 from support import Plain, assert_all_close, assert_refused, fit, ids, network, on, regression_data, squared_error
 from torch import nn
 from torch.utils.data import DataLoader
@@ -98,3 +101,36 @@ def test_cpu_setting_wins():
 
 def test_more_processes_than_devices_is_refused():
     assert_refused(torch.cuda.device_count() + 1, lambda _: None, "Start fewer processes")
+
+
+@PROCESSES
+@pytest.mark.parametrize("blocking", [True, False])
+def test_checkpoint_resumes_bit_for_bit(tmp_path, processes, blocking):
+    """With the device's generator, fused optimizer state, an open window, and the pinned copy."""
+    assert_resumes(Script(blocking=blocking), tmp_path, processes, every=2, gradient_accumulation_steps=3)
+
+
+@PROCESSES
+def test_checkpoint_resumes_with_a_loss_scale(tmp_path, processes):
+    assert_resumes(Script(dtype=torch.float32), tmp_path, processes, every=3, mixed_precision="fp16")
+
+
+@pytest.mark.parametrize("saved_on_cpu", [True, False])
+def test_checkpoint_moves_between_cpu_and_gpu(tmp_path, saved_on_cpu):
+    script = Script(is_noisy=False)
+    _, _, end = on(1, script, tmp_path, cpu=saved_on_cpu)[0]
+    assert_all_close([on(1, script, None, tmp_path / "1", cpu=not saved_on_cpu)[0][2]], end, 1e-6)
+
+
+def test_registered_tensors_return_to_their_device_and_the_model_is_exported(tmp_path):
+    def script(accelerator):
+        model = accelerator.prepare(network())
+        accelerator.register_for_checkpointing(
+            box := Box([torch.ones(2**25, device=accelerator.device), torch.ones(1)])
+        )
+        accelerator.load_state(accelerator.save_state(tmp_path))
+        accelerator.save_model(model, tmp_path)
+        return [(each.device.type, each.all().item()) for each in box.state]
+
+    assert on(1, script) == [[("cuda", True), ("cpu", True)]]
+    assert_all_close([load_file(tmp_path / "model.safetensors")], dict(network().state_dict()), 0)
