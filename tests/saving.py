@@ -63,3 +63,17 @@ def flip_bit(path, at=-5):
     content = bytearray(path.read_bytes())
     content[at] ^= 1
     path.write_bytes(content)
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.layout, actual.shape) == (expected.dtype, expected.layout, expected.shape)
+        assert repr(actual.to_dense().tolist()) == repr(expected.to_dense().tolist())
+    elif isinstance(expected, dict | list | tuple):
+        keys = list(expected) if isinstance(expected, dict) else range(len(expected))
+        assert len(actual) == len(keys) and (not isinstance(expected, dict) or list(actual) == keys)
+        for key in keys:
+            assert_same(actual[key], expected[key])
+    else:
+        assert actual == expected if isinstance(expected, set | frozenset) else repr(actual) == repr(expected)

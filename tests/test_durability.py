@@ -1,6 +1,7 @@
 """No crash, full disk or failed process costs a checkpoint."""
 
 import json
+import multiprocessing
 import os
 import resource
 import shutil
@@ -111,6 +112,15 @@ def test_users_files_are_untouched(tmp_path):
     save(3, project_dir=tmp_path, keep_checkpoints=1)
     assert {name: (folder / name).read_text() for name in files(folder)} == dict(zip(own, own, strict=True))
     assert load(project_dir=tmp_path) == 3
+
+
+def test_pruning_does_not_follow_a_link(tmp_path):
+    save(1, tmp_path / "other run")
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints" / "checkpoint_0").symlink_to(tmp_path / "other run")
+    assert load(project_dir=tmp_path) == 1
+    save(2, project_dir=tmp_path, keep_checkpoints=1)
+    assert load(tmp_path / "other run") == 1
 
 
 def numbers(project):
@@ -256,16 +266,30 @@ def test_background_failure_that_one_process_has_seen_is_not_raised_again(tmp_pa
     assert on(2, script) == [str(tmp_path)] * 2
 
 
+def test_child_that_is_forked_during_a_background_save_ends(tmp_path):
+    def script(accelerator):
+        run = Marked(accelerator, width=1024)
+        run.save(1, tmp_path, blocking=False)
+        child = multiprocessing.get_context("fork").Process(target=int, daemon=True)
+        child.start()
+        child.join(20)
+        return child.exitcode
+
+    assert on(2, script) == [0, 0]
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_exit_waits_for_a_background_save(tmp_path, monkeypatch, fails):
     text = """
-        import sys
+        import sys, torch
         from saving import Marked
         from paceline import Accelerator
 
         log = open(sys.argv[2], "w")
         log.write("never closed")
-        Marked(Accelerator(), width=1024).save(5, sys.argv[1], blocking=False)
+        run = Marked(Accelerator(), width=1024)
+        run.save(5, sys.argv[1], blocking=False)
+        torch.distributed.destroy_process_group()
     """
     monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
     folder = tmp_path / ("log" if fails else "state")
@@ -274,3 +298,16 @@ def test_exit_waits_for_a_background_save(tmp_path, monkeypatch, fails):
     assert (job.returncode, "A background save failed" in job.stderr) == (fails, fails), job.stderr
     assert (tmp_path / "log").read_text() == "never closed"
     assert fails or on(1, lambda accelerator: Marked(accelerator, width=1024).load(folder)) == [5]
+
+
+def test_saving_from_an_exit_handler(tmp_path, monkeypatch):
+    text = """
+        import atexit, sys
+        from saving import Marked
+        from paceline import Accelerator
+
+        atexit.register(Marked(Accelerator(), width=1024).save, 5, sys.argv[1])
+    """
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    subprocess.run([sys.executable, write_script(tmp_path, text), tmp_path], check=True)
+    assert on(1, lambda accelerator: Marked(accelerator, width=1024).load(tmp_path)) == [5]

@@ -1,6 +1,7 @@
 """Signals reach `should_stop`, and end a script that never asks."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import time
 
 import psutil
 import pytest
-from support import PACELINE, on, write_script
+from support import PACELINE, ids, on, write_script
 
 SCRIPT = """
     import json, os, sys, time, torch
@@ -22,6 +23,8 @@ SCRIPT = """
         model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0), loader)
         accelerator.load_state()
         seen = []
+        if asks != "never" and not accelerator.should_stop:
+            list(accelerator.prepare(torch.utils.data.DataLoader(range(2), 2, num_workers=1)))  # whose worker ends
         for x in loader:
             accelerator.backward(model(x).mean())
             optimizer.step()
@@ -119,3 +122,14 @@ def test_second_sigterm_ends_a_script_that_does_not_leave(tmp_path):
         family[0].terminate()
 
     assert interrupt(tmp_path, LAUNCH, send, "once") == (143, [])
+
+
+def test_workers_that_are_still_starting_survive():
+    def script(accelerator):
+        assert not accelerator.should_stop
+        batches = iter(accelerator.prepare(ids(4, 2, num_workers=1, multiprocessing_context="spawn")))
+        for worker in multiprocessing.active_children():
+            worker.terminate()
+        return len(list(batches))
+
+    assert on(1, script) == [2]

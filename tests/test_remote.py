@@ -17,7 +17,7 @@ from resuming import Script
 from safetensors.torch import load as load_bytes
 from saving import MANIFEST, Marked, load, save
 from support import PACELINE, assert_all_close, assert_refused, on, write_script
-from test_checkpoint_format import from_accelerate
+from test_accelerate_folders import from_accelerate
 
 from paceline.testing import pool
 

@@ -359,3 +359,59 @@ def test_saving_again_before_the_loop_is_resumed(tmp_path):
                 return
 
     assert_loop_resumes(script, tmp_path, [partial(shuffled, 16, 4)], [1])
+
+
+@pytest.mark.parametrize("cut", [lambda loader, _: zip(range(3), loader, strict=False), zip])
+def test_epochs_that_end_without_running_out_are_counted(tmp_path, cut):
+    def script(loop, checkpoint):
+        loader, shorter = loop.loaders
+        for _ in range(loader.epoch, 4):
+            for batches in cut(loader, shorter):
+                loop.train(*(each for each in batches if isinstance(each, list)))
+            assert list(shorter)
+            if checkpoint():
+                return
+
+    assert_loop_resumes(script, tmp_path, [partial(shuffled, 12, 4), partial(shuffled, 8, 4)], range(3))
+
+
+def test_pass_before_training_is_no_epoch():
+    def job(accelerator):
+        (loader,) = Loop(accelerator, shuffled()).loaders
+        return len(list(loader)), loader.epoch
+
+    assert on(2, job) == [(4, 0)] * 2
+
+
+def test_evaluation_on_the_training_data_just_after_a_load_gets_all_of_it(tmp_path):
+    def script(loop, checkpoint):
+        (loader,) = loop.loaders
+        with torch.no_grad():
+            assert len(list(loader)) == 4
+        for batch in loader:
+            loop.train(batch)
+            if checkpoint():
+                return
+
+    def careless(accelerator):
+        (loader,) = Loop(accelerator, shuffled(16, 4)).loaders
+        accelerator.load_state(tmp_path)
+        with pytest.warns(UserWarning, match="2 batches that were left"):
+            list(loader)
+
+    assert_loop_resumes(script, tmp_path, [partial(shuffled, 16, 4)], [1])
+    on(2, careless)
+
+
+def test_save_within_a_validation_does_not_cut_the_next_one_short(tmp_path):
+    def script(loop, checkpoint):
+        loader, validation = loop.loaders
+        for _ in range(loader.epoch, 3):
+            for batch in loader:
+                loop.train(batch)
+            for count, _ in enumerate(validation, 1):
+                if count == 2 and checkpoint():
+                    return
+            assert count == 3
+
+    assert_loop_resumes(script, tmp_path, [partial(shuffled, 8, 4), partial(shuffled, 12, 4)], [0, 1])

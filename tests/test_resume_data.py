@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,6 +68,37 @@ class Counting(IterableDataset):
         return iter(random.Random(self.passes).sample(own_samples(), 22))
 
 
+class Pending(IterableDataset):
+    """Hides its epoch, and begins the next pass where the state that it was given says."""
+
+    def __init__(self):
+        self.hidden = SimpleNamespace(epoch=0, next=0, start=0)
+
+    def __iter__(self):
+        hidden = self.hidden
+        hidden.next, hidden.start = hidden.start, 0
+        hidden.epoch += hidden.next == 0
+        for sample in random.Random(hidden.epoch).sample(own_samples(), 22)[hidden.next :]:
+            hidden.next += 1
+            yield sample
+
+    def state_dict(self):
+        return {"epoch": self.hidden.epoch, "start": self.hidden.next}
+
+    def load_state_dict(self, state):
+        vars(self.hidden).update(state)
+
+
+class Buckets(data.Sampler):
+    def __init__(self):
+        self.buckets = {size: [(index, size) for index in range(size, 22, 4)] for size in range(4)}
+
+    def __iter__(self):
+        for bucket in self.buckets.values():
+            random.shuffle(bucket)
+            yield [index for index, _ in bucket]
+
+
 class InPlace(data.Sampler):
     def __init__(self):
         self.order, self.generator = list(range(22)), np.random.default_rng(0)
@@ -102,11 +134,12 @@ def distributed(batch=12):
     return DataLoader(dataset, batch // dist.get_world_size(), sampler=data.DistributedSampler(dataset))
 
 
-def hub_stream(**options):
+def hub_stream(shuffles=False, **options):
     import datasets
 
     x, y = regression_data(22).tensors
     stream = datasets.Dataset.from_dict({"x": x.tolist(), "y": y.tolist()}).to_iterable_dataset(2)
+    stream = stream.shuffle(seed=0, buffer_size=5).map(dict) if shuffles else stream
     return DataLoader(
         stream, 6, collate_fn=lambda rows: [torch.tensor([row[k] for row in rows]) for k in "xy"], **options
     )
@@ -140,6 +173,12 @@ LOADERS = {
     "state_dict, persistent": lambda: DataLoader(Resumable(), 6, **PERSISTENT),
     "datasets": hub_stream,
     "datasets, workers": partial(hub_stream, **WORKERS),
+    "datasets, shuffled": partial(hub_stream, shuffles=True),
+    "state across epochs": lambda: DataLoader(Pending(), 6),
+    "state across epochs, workers": lambda: DataLoader(Pending(), 6, num_workers=1),
+    "wrapped stream": lambda: DataLoader(data.ChainDataset([Counting()]), 6),
+    "buckets": lambda: DataLoader(Augmented(22), batch_sampler=Buckets()),
+    "arrays as batches": lambda: DataLoader(Augmented(22), batch_sampler=np.array_split(np.arange(22), 4)),
     "own __iter__": lambda: Opaque(regression_data(22), 6, shuffle=True),
     "torchdata": stateful_loader,
 }
@@ -281,10 +320,18 @@ def test_other_batch_size_between_epochs_keeps_the_epoch(tmp_path):
     assert on(3, resume) == [(1, 6)] * 3
 
 
-def test_other_split_of_the_data_is_refused(tmp_path):
-    on(1, save_after_an_epoch, DataLoader(data.Subset(range(9), [1, 2, 3])), tmp_path)
-    other = DataLoader(data.Subset(range(9), [1, 2, 4]))
-    assert_refused(1, lambda accelerator: take(accelerator, lambda: other, tmp_path), "Subset has other indices")
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda indices: DataLoader(data.Subset(range(9), indices)),
+        lambda indices: DataLoader(data.Subset({str(n): n for n in range(9)}, list(map(str, indices)))),
+        lambda indices: DataLoader(range(9), sampler=data.SubsetRandomSampler(indices)),
+    ],
+)
+def test_other_split_of_the_data_is_refused(tmp_path, split):
+    on(1, save_after_an_epoch, split([1, 2, 3]), tmp_path)
+    other = split([1, 2, 4])
+    assert_refused(1, lambda accelerator: take(accelerator, lambda: other, tmp_path), "subset has other indices")
 
 
 def test_stream_that_cannot_be_repeated_is_reported(tmp_path):
@@ -297,3 +344,19 @@ def test_stream_that_cannot_be_repeated_is_reported(tmp_path):
 
     on(1, take, make, tmp_path, 2)
     assert on(1, resume) == [3]
+
+
+def test_recording_takes_any_sample_and_a_state_dict_that_fails():
+    class Failing(Stream):
+        def state_dict(self):
+            raise OSError
+
+        load_state_dict = state_dict
+
+    def script(accelerator):
+        cyclic = []
+        cyclic.append(cyclic)
+        loader = DataLoader(Failing(lambda: [cyclic, np.arange(3), np.arange(2)]), 2, collate_fn=len)
+        return list(accelerator.prepare(loader))
+
+    assert on(1, script) == [[2, 1]]

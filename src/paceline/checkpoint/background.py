@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.checkpoint.memory import in_huge_pages
-from paceline.config import internals
 from paceline.config.errors import PacelineError
+from paceline.runtime.exiting import before_exit
 from paceline.runtime.world import World
 
 _ALIGNMENT = 64
@@ -53,8 +53,9 @@ class Background:
 
     def __init__(self, world: World) -> None:
         self._pending: PendingSave | None = None
+        self._group: dist.ProcessGroup | None = None
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        internals.before_threads_are_joined(self._wait)
+        before_exit(self._wait)
         world.cleanup.callback(self._close)
 
     def settle(self, world: World, call: str) -> PacelineError | None:
@@ -83,9 +84,10 @@ class Background:
             torch.accelerator.synchronize(device)
         return copies
 
-    def start(self, world: World, write: Callable[[dist.ProcessGroup], str]) -> PendingSave:
-        group = world.group(torch.device("cpu"), "checkpoint") if world.size > 1 else world.host
-        self._pending = PendingSave(lambda: write(group))
+    def start(self, world: World, write: Callable[[dist.ProcessGroup | None], str]) -> PendingSave:
+        if self._group is None and world.size > 1:
+            self._group = world.private_group()
+        self._pending = PendingSave(lambda: write(self._group))
         return self._pending
 
     def _wait(self) -> None:
@@ -103,7 +105,7 @@ class Background:
 
     def _close(self) -> None:
         failure = self._take_failure()
-        self._buffer = self._buffer.new_empty(0)
+        self._buffer, self._group = self._buffer.new_empty(0), None
         if failure is not None:
             raise failure
 

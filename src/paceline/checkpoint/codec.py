@@ -36,6 +36,11 @@ def _pairs(mapping: Any) -> list[Any]:
     return [[key, value] for key, value in mapping.items()]
 
 
+def _ordered(parts: list[Any]) -> OrderedDict[Any, Any]:
+    items, versions = parts
+    return internals.with_module_versions(OrderedDict(items), versions)
+
+
 def named_dtype(name: str) -> torch.dtype:
     if not isinstance(dtype := vars(torch)[name], torch.dtype):
         raise TypeError(f"{name} is no dtype")
@@ -56,7 +61,7 @@ _FORMS: dict[type, _Form] = {
     range: _Form(lambda value: [value.start, value.stop, value.step], lambda parts: range(*parts)),
     deque: _Form(lambda value: [list(value), value.maxlen], lambda parts: deque(*parts)),
     dict: _Form(_pairs, dict),
-    OrderedDict: _Form(dict, OrderedDict),
+    OrderedDict: _Form(lambda value: [dict(value), internals.module_versions(value)], _ordered),
     Counter: _Form(dict, Counter),
     defaultdict: _Form(
         lambda value: [{kind: name for name, kind in _FACTORIES.items()}[value.default_factory], dict(value)],
@@ -136,6 +141,10 @@ class Encoder:
         # Which kernel runs, and so how it rounds, can depend on these.
         if not is_sharded and tensor.dim() > 1 and (1 in tensor.shape or not tensor.is_contiguous()):
             node["strides"] = torch.empty_like(tensor, device="meta").stride()
+        if tensor.requires_grad and tensor.is_leaf:
+            node["requires_grad"] = True
+        if isinstance(tensor, torch.nn.Parameter):
+            node["is_parameter"] = True
         return node if tensor.is_cpu else node | {"on_device": True}
 
 

@@ -54,13 +54,18 @@ def data_folders(names: Iterable[str]) -> set[str]:
 def remove_checkpoint(folder: Folder) -> None:
     """Remove what Paceline wrote. A crash halfway leaves a folder that counts as unfinished, not as damaged."""
     names = folder.names()
-    if data := data_folders(names):
+    if (data := data_folders(names)) and not _is_link(folder):
         if manifest.NAME in names:
             for name in data:
                 folder.write(name + PENDING, [])
             folder.remove(manifest.NAME)
         _remove_unused(folder, data)
         folder.remove_if_empty()
+
+
+def _is_link(folder: Folder) -> bool:
+    """What a link points to is another run's."""
+    return isinstance(folder, LocalFolder) and folder.path.is_symlink()
 
 
 def _remove_unused(folder: Folder, data: Iterable[str]) -> None:
@@ -70,7 +75,7 @@ def _remove_unused(folder: Folder, data: Iterable[str]) -> None:
     in_use = folder.read(manifest.NAME) if manifest.NAME in folder.names() else b""
     for name in data:
         inner = folder / name
-        if name.encode() not in in_use and not (isinstance(inner, LocalFolder) and inner.path.is_symlink()):
+        if name.encode() not in in_use and not _is_link(inner):
             for file in filter(DATA_FILE.fullmatch, inner.names()):
                 inner.remove(file)
             inner.remove_if_empty()

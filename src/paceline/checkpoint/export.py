@@ -4,7 +4,6 @@ import copy
 import json
 import re
 from collections.abc import Hashable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.checkpoint.storage import Folder
-from paceline.checkpoint.writing import THREADS
+from paceline.checkpoint.threads import for_each_file
 from paceline.config.errors import PacelineError
 from paceline.tensors import weights
 
@@ -44,8 +43,7 @@ def _replace_files(folder: Folder, files: dict[str, Iterable[Any]], reuses_names
     """The old files stay until all the new ones are on disk, and no reader can get a mix of the two."""
     folder.make()
     try:
-        with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(lambda name: folder.write(_STAGED + name, files[name]), files))
+        for_each_file(lambda name: folder.write(_STAGED + name, files[name]), files)
     except BaseException:
         with suppress(Exception):
             for name in files:

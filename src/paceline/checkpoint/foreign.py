@@ -63,7 +63,7 @@ class AccelerateFolder:
         }
         self._content = {"shared": shared, "own": [{"random": {"shared": generators, "own": None}}]}
 
-    def state(self, *path: str | int) -> Any:
+    def state(self, *path: str | int, on_cpu: bool = False) -> Any:
         node: Any = self._content
         for key in path:
             node = node[key]

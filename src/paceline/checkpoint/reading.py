@@ -4,9 +4,8 @@ import errno
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -21,7 +20,7 @@ from paceline.checkpoint.memory import in_huge_pages
 from paceline.checkpoint.series import was_committed
 from paceline.checkpoint.shards import Parts
 from paceline.checkpoint.storage import Folder, LocalFolder, failing_as
-from paceline.checkpoint.writing import THREADS
+from paceline.checkpoint.threads import for_each_file
 from paceline.config.errors import PacelineError, require_same
 from paceline.runtime.world import World
 from paceline.tensors.weights import DTYPES
@@ -35,7 +34,7 @@ class Saved(Protocol):
     processes: int
     is_foreign: bool
 
-    def state(self, *path: str | int) -> Any:
+    def state(self, *path: str | int, on_cpu: bool = False) -> Any:
         """The value under `path`, which begins with "shared", or with "own" and a rank."""
 
     def weights(self, *path: str | int) -> dict[str, Any]:
@@ -51,9 +50,9 @@ class Checkpoint:
         self._open = cache(lambda name: safe_open(files / name, "pt"))
         self._copies: dict[str, Tensor] = {}
 
-    def state(self, *path: str | int) -> Any:
+    def state(self, *path: str | int, on_cpu: bool = False) -> Any:
         with self._decoding():
-            return codec.decode(self._node(path), self._copy)
+            return codec.decode(self._node(path), partial(self._copy, on_cpu=on_cpu))
 
     def weights(self, *path: str | int) -> dict[str, Any]:
         with self._decoding():
@@ -79,13 +78,16 @@ class Checkpoint:
             raise ValueError(f"the parts of {node['name']} do not make a {dtype} tensor of shape {tuple(shape)}")
         return Parts(shape, dtype, blocks)
 
-    def _copy(self, node: dict[str, Any]) -> Tensor:
+    def _copy(self, node: dict[str, Any], on_cpu: bool = False) -> Tensor:
         if node["name"] not in self._copies:
             stored = self._parts(node).whole()
             like = stored.to("meta").as_strided(stored.shape, node["strides"]) if "strides" in node else stored
-            device = self._device if node.get("on_device") else "cpu"
+            device = self._device if node.get("on_device") and not on_cpu else "cpu"
             self._copies[node["name"]] = in_huge_pages(torch.empty_like(like, device=device)).copy_(stored)
-        return self._copies[node["name"]]
+        copy, trains = self._copies[node["name"]], node.get("requires_grad", False)
+        if node.get("is_parameter"):
+            return torch.nn.Parameter(copy, trains)
+        return copy.detach().requires_grad_() if trains else copy
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -120,9 +122,8 @@ def opened(world: World, folder: Folder, device: torch.device) -> Iterator[Saved
         rank, size = (world.rank, world.size) if is_local else (world.placement.local_rank, world.placement.local_size)
 
         def verify() -> None:
-            with ThreadPoolExecutor(THREADS) as pool:
-                own = _share_of(files, rank, size, len(content.get("own", ())))
-                list(pool.map(lambda name: _verify(folder, name, files[name], None if is_local else local), own))
+            own = _share_of(files, rank, size, len(content.get("own", ())))
+            for_each_file(lambda name: _verify(folder, name, files[name], None if is_local else local), own)
 
         _on_all(world, folder, verify)
         if content:

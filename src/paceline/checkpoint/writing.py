@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,13 +12,13 @@ from paceline.checkpoint.draft import Draft
 from paceline.checkpoint.manifest import PENDING
 from paceline.checkpoint.series import Series
 from paceline.checkpoint.storage import Folder, failing_as
+from paceline.checkpoint.threads import THREADS, for_each_file
 from paceline.config.errors import PacelineError
 from paceline.runtime.world import World
 from paceline.tensors import weights
 
 T = TypeVar("T")
 
-THREADS = 4  # so that the disk syncs one file while the next is being copied
 _FILE_BYTES = (32 * 2**20, 2**30)
 
 
@@ -68,8 +67,7 @@ def _write_files(rank: int, draft: Draft, folder: Folder, data: str) -> dict[str
     share = sum(tensor.nbytes for tensor in draft.tensors.values()) // (2 * THREADS)
     groups = weights.into_files(draft.tensors, min(max(share, _FILE_BYTES[0]), _FILE_BYTES[1]))
     files = {f"{data}/{rank}-{number}.safetensors": group for number, group in enumerate(groups)}
-    with ThreadPoolExecutor(THREADS) as pool:
-        written = list(pool.map(lambda name: folder.write(name, weights.file_pieces(files[name])), files))
+    written = for_each_file(lambda name: folder.write(name, weights.file_pieces(files[name])), files)
     table: dict[str, Any] = {name: entry | {"parts": []} for name, entry in draft.table.items()}
     for file, group in files.items():
         for name in group:

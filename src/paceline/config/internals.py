@@ -1,9 +1,9 @@
-"""Every private name of torch or Python that Paceline uses, so that a new release is checked in one place."""
+"""Every private name of another project that Paceline uses, so that a new release is checked in one place."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,8 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import get_worker_info
+
+T = TypeVar("T")
 
 BatchNorm = _BatchNorm
 
@@ -122,8 +124,30 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def before_threads_are_joined(callback: Callable[[], object]) -> None:
-    """Like `atexit.register`, but early enough that thread pools still take work and child processes still live."""
     threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def has_shuffle_buffer(stream: Any) -> bool:
+    """Whether a stream of Hugging Face's `datasets` holds samples back, which its `state_dict` leaves out."""
+    stages = [getattr(stream, "_ex_iterable", None)]
+    for stage in filter(None, stages):
+        stages += [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in stages)
+
+
+def module_versions(state: Any) -> Any:
+    """What `Module.state_dict` attaches to its result. Without it, modules take their state for an old version's."""
+    return getattr(state, "_metadata", None)
+
+
+def with_module_versions(state: T, versions: Any) -> T:
+    if versions is not None:
+        state._metadata = versions  # type: ignore[attr-defined]
+    return state
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

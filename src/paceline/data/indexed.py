@@ -8,12 +8,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from paceline.data import inspection
-from paceline.data.reading import Loaded, Reading, Workers, flag_last, loader_like, rounds, taken_once
+from paceline.data.reading import Loaded, Reading, Workers, flag_last, loader_like, rounds, start, taken_once
 from paceline.data.replay import Reads, Record, Replay
 from paceline.data.shares import dealt_slice
 from paceline.data.slicing import count_samples
 from paceline.runtime.generators import SideStream, derive_seed, seed_generators
-from paceline.tensors.fingerprint import fingerprint
+from paceline.tensors.fingerprint import fingerprint, fingerprint_or_none
 
 
 class _Task(NamedTuple):
@@ -57,12 +57,13 @@ class IndexedReader:
     ) -> None:
         """With `takers` above 1, whole batches are dealt to that many processes in turn."""
         self._tasks = _Tasks(loader, reading, takers, is_lazy=workers.generator is not None)
+        self._workers = workers
         rank = None if reading.whole else reading.rank
         self._inner = loader_like(loader, _Fetcher(loader, reading, device), rank, workers, self._tasks)
 
     def start(self, replay: Replay) -> Iterator[Loaded]:
         self._tasks.replay = replay
-        items = iter(self._inner)
+        items = start(self._inner, self._workers)
         self._tasks.reads.catch_up()
         return items
 
@@ -84,7 +85,7 @@ class _Tasks:
         if loader.batch_sampler is not None and not plain:
             keys = map(list, keys)  # they may be lazy, or one list that the sampler fills again
         # torch's own samplers draw from the global stream only as they start.
-        self.reads = Reads(keys, self.replay, fingerprint, draws_once=plain)
+        self.reads = Reads(keys, self.replay, fingerprint_or_none, draws_once=plain)
         return self._tasks(self._flagged(self.reads, sampler, plain), self.replay.record, self.replay.skipped)
 
     def _flagged(self, keys: Iterator[Any], sampler: Any, plain: bool) -> Iterator[tuple[Any, bool]]:

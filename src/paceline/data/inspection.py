@@ -59,12 +59,13 @@ def identity(loader: data.DataLoader[Any], processes: int | None) -> dict[str, A
     """What must be as in a checkpoint for an epoch to go on. `processes` is given if they have data of their own."""
     dataset, (*_, innermost) = loader.dataset, samplers(loader)
     is_stream = isinstance(dataset, data.IterableDataset)
+    counted = innermost if isinstance(innermost, data.SubsetRandomSampler) else dataset
     size = getattr(loader.batch_sampler, "batch_size", None)
     if type(innermost) is data.DistributedSampler and size is not None:  # its global batches suit any number
         size, processes = size * innermost.num_replicas, None
     return {
-        "samples": len(dataset) if isinstance(dataset, Sized) and not is_stream else None,
-        "subset": None if processes else _subset_mark(dataset),
+        "samples": len(counted) if isinstance(counted, Sized) and not is_stream else None,
+        "subset": None if processes else _subset_mark(dataset, innermost),
         "batch_size": size if isinstance(size, int) else None,
         "drop_last": bool(loader.drop_last),
         "sampler": None if is_stream else type(innermost).__name__,
@@ -79,11 +80,17 @@ def origin(loader: data.DataLoader[Any]) -> list[int]:
     return [*(each.initial_seed() for each in generators(loader)), *(each for each in epochs if type(each) is int)]
 
 
-def _subset_mark(dataset: Any) -> str | None:
-    if isinstance(dataset, data.Subset):
-        return f"{fingerprint([np.asarray(dataset.indices, dtype=np.int64), _subset_mark(dataset.dataset)]):x}"
-    marks = list(map(_subset_mark, dataset.datasets)) if isinstance(dataset, data.ConcatDataset) else []
-    return f"{fingerprint(marks):x}" if any(marks) else None
+def _subset_mark(*parts: Any) -> str | None:
+    marks: list[Any] = []
+    for part in parts:
+        if isinstance(part, data.Subset | data.SubsetRandomSampler):
+            indices = np.asarray(part.indices)
+            marks += [indices.astype(np.int64) if indices.dtype.kind in "iu" else indices]
+        if isinstance(part, data.Subset | data.ConcatDataset):
+            marks += filter(
+                None, [_subset_mark(*(part.datasets if isinstance(part, data.ConcatDataset) else [part.dataset]))]
+            )
+    return f"{fingerprint(marks):x}" if marks else None
 
 
 def summary(loader: data.DataLoader[Any]) -> str:

@@ -93,7 +93,7 @@ class PreparedLoader(DataLoader[Any]):
 
     @property
     def epoch(self) -> int:
-        """How many passes have run to their end. Once the loader has been trained on, only such passes count."""
+        """How many passes have run to their end. In a run with an optimizer, how many training passes are over."""
         return self.progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -172,8 +172,8 @@ class PreparedLoader(DataLoader[Any]):
 
     def _pass(self) -> Generator[Any, None, None]:
         device, streams = self._options.device, self._world.streams
-        current, dealt, is_resumed = self._start()
-        is_complete = False
+        current, dealt = self._start()
+        is_resumed, is_complete = current.is_resumed, False
         with ExitStack() as stack:
             stack.callback(lambda: self._loops.end(current.loop, is_complete, current.is_trained))
             if is_resumed:
@@ -194,7 +194,7 @@ class PreparedLoader(DataLoader[Any]):
             is_complete = True
             self.progress.complete(current)
 
-    def _start(self) -> tuple[Pass, Iterator[dealing.Dealt], bool]:
+    def _start(self) -> tuple[Pass, Iterator[dealing.Dealt]]:
         world, loader, progress = self._world, self.original, self.progress
         world.share_randomness(_START)
         if generators := inspection.generators(loader):
@@ -215,9 +215,9 @@ class PreparedLoader(DataLoader[Any]):
             with replay.starting():
                 progress.note_workers_seed()
                 items = self._reader.start(replay)
-        current = Pass(replay, self._loops.begin(self._options), self._takers)
-        progress.begin(current, is_resumed)
-        return current, self._deal(items), is_resumed
+        current = Pass(replay, self._loops.begin(self._options), self._takers, is_resumed)
+        progress.begin(current)
+        return current, self._deal(items)
 
     def _new_reader(self, record: Record) -> IndexedReader | StreamedReader:
         generator = None

@@ -47,6 +47,9 @@ class Loops:
     def __init__(self, rank: int) -> None:
         self.is_stopping = False
         """Whether the script has seen `should_stop` turn true."""
+        self.has_optimizer = False
+        self.trainings = 0
+        """How many backward calls and optimizer steps there have been."""
         self._rank = rank
         self._moved_on_at = self._epoch_ended_at = 0
         self._clock = itertools.count(1)
@@ -75,6 +78,7 @@ class Loops:
             self._origins[tensor] = share
 
     def note_training(self) -> None:
+        self.trainings += 1
         for loop in self._loops:
             if loop.is_open:
                 loop.is_trained = loop.batch_is_trained = True

@@ -1,6 +1,7 @@
 """What the two readers, of indexed and of streamed data, have in common."""
 
 import itertools
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -92,6 +93,13 @@ def loader_like(
     )
 
 
+def start(inner: Iterable[Loaded], workers: Workers) -> Iterator[Loaded]:
+    if not isinstance(inner, DataLoader) or inner.num_workers == 0:
+        return iter(inner)
+    with workers.shield.starting_workers(inner.multiprocessing_context or multiprocessing):
+        return iter(inner)
+
+
 def _unchanged(loaded: Any) -> Any:
     return loaded
 
@@ -113,4 +121,9 @@ def rounds(items: Iterator[T], size: int, drop_last: bool) -> Iterator[list[T]]:
 
 def taken_once(iterator: Iterator[T]) -> Iterator[T]:
     """Guards an iterator that starts over when `iter` is called on it, or when it is asked again after its end."""
-    return iter(iterator.__next__, object())
+    while True:
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        yield item

@@ -35,14 +35,14 @@ class Roster:
             self._unclaimed = [each for each in self._unclaimed if each is not entry]
             loader.progress.load(self._fitted(entry, loader))
 
-    def state(self, has_optimizer: bool) -> dict[int, Entry]:
+    def state(self) -> dict[int, Entry]:
         """What this process has to save. The main one speaks for loaders that all read alike."""
         entries = {
             number: {
                 "data": loader.identity,
                 "origin": loader.origin,
                 "split_among": self._world.size if loader.is_presplit else None,
-                "progress": loader.progress.state(has_optimizer),
+                "progress": loader.progress.state(),
             }
             for number, loader in self._loaders.items()
             if loader.is_presplit or self._world.rank == 0
@@ -84,7 +84,7 @@ class Roster:
         differing = [name for name in saved | loader.identity if saved.get(name) != loader.identity.get(name)]
         if "subset" in differing and "samples" not in differing and saved["subset"] and loader.identity["subset"]:
             raise PacelineError(
-                "A loader's Subset has other indices than when the checkpoint was saved, so validation data may have "
+                "A loader's subset has other indices than when the checkpoint was saved, so validation data may have "
                 f"been trained on. Seed the split with paceline.set_seed, {_START_OVER}"
             )
         if differing and state["pass"]:
@@ -95,7 +95,7 @@ class Roster:
         if entry["split_among"] in (None, self._world.size) and set(differing) <= {"batch_size", "drop_last"}:
             return state
         # The rest describes other data, or another process's part of it.
-        state = state | {"attributes": loader.progress.attributes.only_epochs(state["attributes"])}
+        state = state | {"attributes": loader.progress.attributes.only_epochs(state["attributes"]), "stream": None}
         return state | {"pass": state["pass"] and state["pass"] | {"first_mark": None}}
 
 

@@ -9,13 +9,13 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_work
 
 from paceline.data import bookmarks
 from paceline.data.bookmarks import Bookmark
-from paceline.data.reading import Loaded, Reading, Workers, loader_like, rounds, taken_once
+from paceline.data.reading import Loaded, Reading, Workers, loader_like, rounds, start, taken_once
 from paceline.data.replay import Reads, Record, Replay
 from paceline.data.shares import dealt_slice
 from paceline.data.slicing import count_samples
-from paceline.runtime import generators, stateful
+from paceline.runtime import generators
 from paceline.runtime.generators import SideStream, derive_seed, seed_generators
-from paceline.tensors.fingerprint import fingerprint
+from paceline.tensors.fingerprint import fingerprint, fingerprint_or_none
 
 
 def is_opaque(loader: DataLoader[Any]) -> bool:
@@ -35,10 +35,13 @@ class _Batches(IterableDataset[Loaded]):
         self._reading, self._side = reading, SideStream(device)
         self._lanes = 1 if opaque else max(loader.num_workers, 1)
         self._number = self._seed = self._left_out = 0
+        self._is_new, self._may_be_spent = loader.num_workers == 0, False
         self._bookmarks: dict[int, Bookmark] = {}
 
     def plan(self, record: Record) -> int:
         """Set up the next pass, and return how many batches its bookmarks let it leave out."""
+        follows_load, self._is_new = self._is_new and record.number > 0, False
+        self._may_be_spent |= follows_load and bookmarks.can_resume(self._stream)
         self._number, self._seed, self._bookmarks = record.number, record.seed, dict(record.bookmarks)
         self._left_out = min(record.bookmarks[n].batches if n in record.bookmarks else 0 for n in range(self._lanes))
         return self._left_out * self._lanes
@@ -52,8 +55,12 @@ class _Batches(IterableDataset[Loaded]):
                 seed_generators(seed)
         bookmark, left_out = self._bookmarks.get(worker), self._left_out
         self._number, self._bookmarks, self._left_out = self._number + 1, {}, 0  # no plan reaches a persistent worker
+        may_be_spent, self._may_be_spent = self._may_be_spent, bookmark is not None and bookmark.is_done
         if bookmark is None:
-            return self._batches(iter(self._stream), worker, seed, 0)
+            samples = iter(self._stream)
+            if may_be_spent:
+                samples = bookmarks.or_from_the_start(samples, self._stream)
+            return self._batches(samples, worker, seed, 0)
         samples = bookmarks.reopen(self._stream, bookmark)
         generators.restore(bookmark.random, self._side.device)
         # Stand-ins keep the workers' turns as they were.
@@ -61,11 +68,11 @@ class _Batches(IterableDataset[Loaded]):
         return itertools.chain(stand_ins, self._batches(samples, worker, seed, bookmark.batches))
 
     def _batches(self, samples: Iterator[Any], worker: int, seed: int, made: int) -> Iterator[Loaded]:
-        due = 0 if stateful.has_state_dict(self._stream) else None
+        due = 0 if bookmarks.can_resume(self._stream) else None
         samples = taken_once(samples)
         groups = samples if self._size is None else rounds(samples, self._size, self._drop_last)
         for count, group in enumerate(groups, made + 1):
-            mark = fingerprint(group) if self._reading.marked or count == 1 else None
+            mark = fingerprint(group) if self._reading.marked else fingerprint_or_none(group) if count == 1 else None
             batch, size = self._collated(group, derive_seed(seed, count, self._reading.rank))
             bookmark = None
             if due is not None and count >= due:
@@ -91,12 +98,14 @@ class StreamedReader:
         self, loader: DataLoader[Any], reading: Reading, workers: Workers, device: torch.device | None
     ) -> None:
         self._reading, self._batches = reading, _Batches(loader, reading, device)
+        self._workers = workers
         rank = None if reading.common else reading.rank
         self._inner = self._batches if is_opaque(loader) else loader_like(loader, self._batches, rank, workers)
 
     def start(self, replay: Replay) -> Iterator[Loaded]:
         left_out = self._batches.plan(replay.record)
-        reads: Reads[Loaded] = Reads(taken_once(iter(self._inner)), replay, lambda item: item.mark, left_out)
+        items = taken_once(start(self._inner, self._workers))
+        reads: Reads[Loaded] = Reads(items, replay, lambda item: item.mark, left_out)
         reads.catch_up()
         return self._without_notes(reads, replay)
 

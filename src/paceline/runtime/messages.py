@@ -33,5 +33,5 @@ def all_gather_bytes(group: dist.ProcessGroup, call: str, data: bytes) -> list[b
 def _all_gather_frames(group: dist.ProcessGroup, data: bytes, length: int) -> list[bytes]:
     own = torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8)
     frames = [torch.empty_like(own) for _ in range(group.size())]
-    dist.all_gather(frames, own, group)
+    group.allgather([frames], [own]).wait()
     return [frame.numpy().tobytes() for frame in frames]

@@ -6,10 +6,12 @@ import os
 import signal
 import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from typing import Any
 
-from paceline.config import internals
+from paceline.runtime.exiting import before_exit, is_exiting
 
 _WARNINGS = [signal.SIGUSR1] if hasattr(signal, "SIGUSR1") else []
 STOP_SIGNALS = [signal.SIGTERM, *_WARNINGS]
@@ -22,10 +24,25 @@ class Shield:
     def __init__(self) -> None:
         self.is_up = multiprocessing.RawValue(ctypes.c_bool)
 
+    @contextmanager
+    def starting_workers(self, context: Any) -> Iterator[None]:
+        """A new worker inherits the signals blocked, and so is safe until it has set its handlers."""
+        if not (self.is_up.value and _WARNINGS):
+            yield
+            return
+        if context.get_start_method() != "fork":
+            resource_tracker.ensure_running()  # starting it would unblock them
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
     def protect_worker(self) -> None:
         signal.signal(signal.SIGTERM, self._end_unless_up)
         for number in _WARNINGS:
             signal.signal(number, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def lower(self) -> None:
         self.is_up.value = False
@@ -53,7 +70,7 @@ class StopSignals:
     def listen(self) -> None:
         if signal.SIGTERM not in self._earlier and self._catch(signal.SIGTERM):
             self.shield.is_up.value = True
-            internals.before_threads_are_joined(self.shield.lower)  # at exit, workers are ended with SIGTERM
+            before_exit(self.shield.lower)  # at exit, workers are ended with SIGTERM
             self._cleanup.callback(self.shield.lower)
 
     def _catch(self, number: int) -> bool:
@@ -66,7 +83,7 @@ class StopSignals:
     def _release(self, number: int) -> None:
         if signal.getsignal(number) == self._hear:
             # A late repeat of a request that was heeded must not turn a clean exit into a kill.
-            signal.signal(number, signal.SIG_IGN if self.is_agreed and _is_exiting() else self._earlier[number])
+            signal.signal(number, signal.SIG_IGN if self.is_agreed and is_exiting() else self._earlier[number])
 
     def _hear(self, number: int, frame: Any) -> None:
         self.is_requested = True
@@ -77,7 +94,3 @@ class StopSignals:
             if os.getpid() != self._pid or time.monotonic() - self._terminated_at > INSISTING_SECONDS:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
-
-
-def _is_exiting() -> bool:
-    return not threading.main_thread().is_alive()

@@ -4,6 +4,7 @@ import atexit
 import operator
 import os
 import pickle
+import secrets
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -14,10 +15,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from paceline.config import internals
 from paceline.config.environment import Placement, loopback_only, read_placement
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
-from paceline.runtime import exit_status
+from paceline.runtime import exiting
 from paceline.runtime.devices import can_communicate, choose_device
 from paceline.runtime.generators import seed_generators
 from paceline.runtime.messages import all_gather_bytes
@@ -60,6 +62,11 @@ class World:
             self._groups[key] = dist.new_group(backend=self._backend(device), timeout=self._timeout)
         return self._groups[key]
 
+    def private_group(self) -> Any:
+        """A group for another thread's messages, which outlasts a script's `destroy_process_group`."""
+        store = dist.PrefixStore(self.exchange("a new group", secrets.token_hex(8))[0], internals.default_store())
+        return dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+
     def transport(self, device: torch.device) -> str:
         if device.type != "cpu":
             return self._backend(device)
@@ -72,7 +79,7 @@ class World:
     def exchange_result(self, call: str, compute: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
         """Like `exchange`, and if `compute` refuses its input on any process, all raise that error.
 
-        Another thread than the script's needs a `group` of its own.
+        Another thread than the script's needs a `private_group`.
         """
         if self.size == 1:
             return [compute()]
@@ -191,7 +198,7 @@ def _leave_at_exit() -> None:
         leave()
     except PacelineError as error:
         print(f"paceline: {error}", file=sys.stderr, flush=True)
-        exit_status.force_failure()
+        exiting.force_failure()
 
 
 def set_seed(seed: int) -> None:

@@ -48,7 +48,7 @@ class Checkpoints:
         for each in (each.scheduler if isinstance(each, PreparedScheduler) else each for each in objects):
             if not any(each is member for members in self._run.members().values() for member in members):
                 self._preparer.require_not_missed("objects")
-                self._run.objects.append(each)
+            self._run.registered.append(each)
 
     def wait(self, call: str) -> None:
         if failure := background_of(self._world).settle(self._world, call):
@@ -111,7 +111,7 @@ class Checkpoints:
         self._world.exchange_result("save_model", write)
 
     def _load(self, folder: Folder, skip: list[str]) -> str:
-        with opened(self._world, folder, self._device) as saved:
+        with torch.inference_mode(False), opened(self._world, folder, self._device) as saved:
             restore = Restore(self._run, saved, skip)
             restore.perform(str(folder))
         self._preparer.missed = restore.missed

@@ -52,7 +52,6 @@ def plan_load(
     gradients, ledger = engine.gradients, engine.ledger
 
     def load() -> None:
-        forget(engine)
         for number, parameter in enumerate(gradients.parameters):
             name = names.get(id(parameter), "")
             if "common" in main.get(name, ()):

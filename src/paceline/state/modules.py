@@ -1,6 +1,7 @@
 """The weights of models, and of other modules that are saved with a run."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from paceline.config.errors import PacelineError
 from paceline.tensors.weights import memory_key
 
 _SHOWN = 3
+_EXTRA = "_extra_state"
 
 
 def plain_name(key: str) -> str:
@@ -34,21 +36,33 @@ def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_on
             _require_equal(saved, stored, what)
     _require_keys(list(map(plain_name, live)), saved, what)
     # Such as a quantization observer's, which take their shape from the data.
-    unsized = {plain_name(name): each for name, each in module.named_buffers() if each.numel() <= 1}
+    unsized = {plain_name(name): name for name, each in module.named_buffers() if each.numel() <= 1}
     for name, tensor in tensors.items():
-        if not name.endswith("_extra_state"):
+        if not name.endswith(_EXTRA):
             require_fit(tensor, saved[name], f"{name} of {what}", any_shape=name in unsized)
 
     def load() -> None:
+        for name, buffer in list(module.named_buffers(remove_duplicate=False)):
+            if buffer.is_inference():  # made in an evaluation, and so no longer writable
+                owner, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(owner), attribute, buffer.clone())
         for key, value in live.items():  # filled in place, to keep the versions that torch attaches to it
             name = plain_name(key)
             stored = saved[name]
             live[key] = stored.shaped_for(value) if isinstance(stored, Parts) else stored
-            if name in unsized and unsized[name].shape != stored.shape:
-                unsized[name].resize_(stored.shape)
+            if name in unsized and name in tensors and value.shape != stored.shape:
+                module.get_buffer(unsized[name]).resize_(stored.shape)
         module.load_state_dict(live)
 
     return load
+
+
+def extra_states(module: nn.Module, saved: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Each part with extra state, as an object with a `state_dict`, and what is saved for it."""
+    for name, part in module.named_modules():
+        if (key := plain_name(f"{name}.{_EXTRA}").lstrip(".")) in saved:
+            stored = saved[key].whole() if isinstance(saved[key], Parts) else saved[key]
+            yield SimpleNamespace(state_dict=part.get_extra_state, load_state_dict=part.set_extra_state), stored
 
 
 def require_fit(live: Tensor, stored: Any, what: str, any_shape: bool = False) -> None:

@@ -29,12 +29,16 @@ def plan_load(
         )
     for name, saved_name in zip(names, saved_names or names, strict=True):
         if name != saved_name:
-            raise PacelineError(f"{what} has {name} where the checkpoint has {saved_name}. Keep them in one order.")
+            raise PacelineError(
+                f"{what} has {name} where the checkpoint has {saved_name}. They must be in the same order."
+            )
     if saved_names is None and (lacking := optimizer.defaults.keys() - groups[0].keys()) & {"betas", "momentum", "eps"}:
         raise PacelineError(f"{what} is of another kind than the checkpoint's, which has no {min(lacking)}.")
     keys = [key for group in groups for key in group["params"]]
 
     def load() -> None:
+        if type(optimizer).__module__.startswith("torch.optim."):
+            optimizer.state.clear()  # or the device would have to hold both
         optimizer.load_state_dict(state)
         # torch casts all state to its parameter's dtype, which would round fp32 moments of bf16 weights.
         for key, parameter in zip(keys, parameters, strict=True):

@@ -1,8 +1,8 @@
 """Putting a checkpoint's state into a run. All of it is checked, on every process, before any of it changes."""
 
-import copy
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from paceline.config.errors import PacelineError
 from paceline.runtime import stateful
 from paceline.state import gradients, modules, optimizers
 from paceline.state.run import Run, kind_of, optimized_names
+from paceline.state.undo import plan_undo
 
 KINDS = ("models", "optimizers", "schedulers", "objects", "gradients", "loaders", "random")
 _ONLY_FOR_TRAINING = {"optimizers", "schedulers", "gradients", "loaders"}
@@ -25,7 +26,8 @@ class Restore:
         self.missed: list[str] = []
         """Kinds of state that the run has nothing to load into."""
         self._run, self._saved, self._engine, self._world = run, saved, run.engine, run.engine.world
-        self._wanted = set(KINDS) - set(skip)
+        self._wanted = set(KINDS) - set(skip) - ({"gradients"} if "models" in skip else set())
+        self._members = run.members() | ({"objects": run.registered} if saved.is_foreign else {})
         self._is_same_size = saved.processes == self._world.size and not saved.is_foreign
         self._own_rank = self._world.rank if self._is_same_size else 0
         self._steps: list[Callable[[], object]] = []
@@ -40,7 +42,8 @@ class Restore:
                 self._world.exchange_result("load_state", partial(_refusing, where, step))
         except PacelineError:
             for step in reversed(undo):
-                step()
+                with suppress(Exception):  # the refusal is the error to report
+                    step()
             raise
         for each in self._steps:
             each()
@@ -48,7 +51,7 @@ class Restore:
             warnings.warn(note, stacklevel=5)
 
     def _plan(self) -> None:
-        kinds, members = self._saved.state("shared", "kinds"), self._run.members()
+        kinds, members = self._saved.state("shared", "kinds"), self._members
         if kinds["optimizers"] and not members["optimizers"] and "optimizers" in self._wanted:  # an evaluation
             unused = _ONLY_FOR_TRAINING | (set() if members["objects"] else {"objects"})
             self.missed = [key for key in members if key in unused & self._wanted and kinds[key]]
@@ -58,7 +61,8 @@ class Restore:
         for key in members:
             if key in self._wanted:
                 _require_same_kinds(key, list(map(kind_of, members[key])), kinds[key])
-        self._steps.append(partial(gradients.forget, self._engine))
+        if "models" in self._wanted:
+            self._steps.append(partial(gradients.forget, self._engine))
         for key in KINDS:
             if key in self._wanted:
                 getattr(self, f"_plan_{key}")()
@@ -77,7 +81,8 @@ class Restore:
     def _plan_optimizers(self) -> None:
         saved, scaler = self._saved, self._engine.scaler
         for number, optimizer in enumerate(self._engine.optimizers):
-            state, saved_names = (saved.state("shared", key, number) for key in ("optimizers", "optimized"))
+            state = saved.state("shared", "optimizers", number, on_cpu=True)
+            saved_names = saved.state("shared", "optimized", number)
             names = optimized_names(optimizer, self._names)
             self._steps.append(optimizers.plan_load(optimizer, state, names, saved_names, f"Optimizer {number}"))
         if scaler is not None and (scale := saved.state("shared", "scaler")):
@@ -96,7 +101,7 @@ class Restore:
 
     def _plan_objects(self) -> None:
         differing = self._saved.state("shared", "own_objects")
-        for number, member in enumerate(self._run.objects):
+        for number, member in enumerate(self._members["objects"]):
             what = f"registered object {number} ({kind_of(member)})"
             path = ("own", self._own_rank, "objects", number) if number in differing else ("shared", "objects", number)
             if isinstance(member, nn.Module):
@@ -111,8 +116,11 @@ class Restore:
 
     def _plan_gradients(self) -> None:
         saved, world = self._saved, self._world
-        own = [saved.state("own", rank, "gradients") for rank in range(world.rank, saved.processes, world.size)]
-        main, window = saved.state("own", 0, "gradients"), saved.state("shared", "window")
+        own = [
+            saved.state("own", rank, "gradients", on_cpu=True)
+            for rank in range(world.rank, saved.processes, world.size)
+        ]
+        main, window = saved.state("own", 0, "gradients", on_cpu=True), saved.state("shared", "window")
         self._steps.append(gradients.plan_load(self._engine, self._names, window, main, own))
 
     def _plan_loaders(self) -> None:
@@ -126,13 +134,15 @@ class Restore:
         self._steps.append(partial(self._world.streams.load, state, self._is_same_size))
 
     def _plan_module(self, module: nn.Module, what: str, *path: str | int) -> None:
-        self._steps.append(modules.plan_load(module, self._saved.weights(*path), what, self._saved.is_foreign))
+        weights = self._saved.weights(*path)
+        self._steps.append(modules.plan_load(module, weights, what, self._saved.is_foreign))
+        self._fallible += ((f"A part of {what}", *each) for each in modules.extra_states(module, weights))
 
     def _load_fallible(self, undo: list[Callable[[], None]]) -> None:
         """Only these objects themselves can tell whether their state fits, so they go first and can be put back."""
         for what, member, state in self._fallible:
             with failing_as(f"{what} refused its state"):
-                undo.append(partial(stateful.load_into, member, copy.deepcopy(stateful.state_of(member))))
+                undo.append(plan_undo(member))
                 stateful.load_into(member, state)
 
 
@@ -152,5 +162,5 @@ def _require_same_kinds(key: str, live: list[str], saved: list[str | None]) -> N
         verb = "Register" if key == "objects" else "Prepare"
         raise PacelineError(
             f"Of {key}, it has {theirs} and this run has {ours}. {verb} the same ones in the same order before "
-            f"load_state, or pass skip=[{key!r}]."
+            f"load_state, or pass skip=[{key!r}] to load none of them."
         )

@@ -19,7 +19,13 @@ from paceline.training.prepare import Preparer
 class Run:
     engine: Engine
     preparer: Preparer
-    objects: list[Any] = field(default_factory=list)
+    registered: list[Any] = field(default_factory=list)
+
+    @property
+    def objects(self) -> list[Any]:
+        """What is registered and not saved anyway."""
+        prepared = set(map(id, (*self.preparer.models, *self.engine.optimizers, *self.preparer.schedulers)))
+        return list({id(each): each for each in self.registered if id(each) not in prepared}.values())
 
     def members(self) -> dict[str, list[Any]]:
         return {
@@ -60,7 +66,7 @@ class Run:
             shared["window"] = gradients.window_state(engine)
             shared["objects"] = list(map(state_of, self.objects))
             own["gradients"] = gradients.own_gradients(engine, names)
-            own["loaders"] = engine.roster.state(has_optimizer=bool(engine.optimizers))
+            own["loaders"] = engine.roster.state()
             digests = [
                 digest(state, f"objects/{at}") if world.size > 1 else 0 for at, state in enumerate(shared["objects"])
             ]
@@ -94,4 +100,4 @@ def state_of(member: Any) -> Any:
 
 
 def optimized_names(optimizer: Any, names: dict[int, str]) -> list[str]:
-    return [names[id(each)] for each in optimizers.parameters_of(optimizer)]
+    return [f"{names[id(each)]} {tuple(each.shape)}" for each in optimizers.parameters_of(optimizer)]

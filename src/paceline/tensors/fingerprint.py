@@ -19,6 +19,14 @@ def fingerprint(value: Any) -> int:
     return digest.intdigest()
 
 
+def fingerprint_or_none(value: Any) -> int | None:
+    """For a check that is not worth an error: samples may be anything, such as jagged or cyclic."""
+    try:
+        return fingerprint(value)
+    except Exception:
+        return None
+
+
 def _content(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         dense = leaf.detach().to_dense().cpu().resolve_conj()

@@ -66,6 +66,7 @@ class Preparer:
         if optimizer not in self._engine.optimizers:
             self.require_not_missed("optimizers")
             self._engine.optimizers.append(optimizer)
+            self._engine.loops.has_optimizer = True
         self._engine.adopt_optimizer_parameters()
         return optimizer
 
