@@ -415,3 +415,17 @@ def test_save_within_a_validation_does_not_cut_the_next_one_short(tmp_path):
             assert count == 3
 
     assert_loop_resumes(script, tmp_path, [partial(shuffled, 8, 4), partial(shuffled, 12, 4)], [0, 1])
+
+
+def test_endless_training_and_validation_iterators(tmp_path):
+    def script(loop, checkpoint):
+        batches, validation = (itertools.chain.from_iterable(itertools.repeat(each)) for each in loop.loaders)
+        while loop.steps.count < 9:
+            loop.train(next(batches))
+            if loop.steps.count % 2:
+                with torch.no_grad():
+                    loop.seen.append(loop.model(next(validation)[0]))
+            if checkpoint():
+                return
+
+    assert_loop_resumes(script, tmp_path, [partial(shuffled, 12, 4), partial(shuffled, 8, 4)], range(7))

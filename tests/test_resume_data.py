@@ -78,7 +78,8 @@ class Pending(IterableDataset):
         hidden = self.hidden
         hidden.next, hidden.start = hidden.start, 0
         hidden.epoch += hidden.next == 0
-        for sample in random.Random(hidden.epoch).sample(own_samples(), 22)[hidden.next :]:
+        samples = own_samples()
+        for sample in random.Random(hidden.epoch).sample(samples, len(samples))[hidden.next :]:
             hidden.next += 1
             yield sample
 
@@ -175,7 +176,7 @@ LOADERS = {
     "datasets, workers": partial(hub_stream, **WORKERS),
     "datasets, shuffled": partial(hub_stream, shuffles=True),
     "state across epochs": lambda: DataLoader(Pending(), 6),
-    "state across epochs, workers": lambda: DataLoader(Pending(), 6, num_workers=1),
+    "state across epochs, workers": lambda: DataLoader(Pending(), 6, **WORKERS),
     "wrapped stream": lambda: DataLoader(data.ChainDataset([Counting()]), 6),
     "buckets": lambda: DataLoader(Augmented(22), batch_sampler=Buckets()),
     "arrays as batches": lambda: DataLoader(Augmented(22), batch_sampler=np.array_split(np.arange(22), 4)),

@@ -33,7 +33,8 @@ class Loop:
     is_spent: bool = False
     """Used before a later loop began, and so an unlikely source of the results now gathered."""
     is_trained: bool = False
-    batch_is_trained: bool = False
+    batch_is_used: bool = False
+    """Its latest batch has been trained on or evaluated."""
     ended_at: int = 0
     was_outlived: bool = False
     """Dropped because a loop beside it ran out, as in a `zip`."""
@@ -70,7 +71,7 @@ class Loops:
         loop.previous_time, loop.time = loop.time, next(self._clock)
         loop.shares.append(share)
         loop.tally[share] += 1
-        loop.at_last_batch, loop.batch_is_trained = is_last, False
+        loop.at_last_batch, loop.batch_is_used = is_last, False
         self._make_latest(loop)
         self._forwarded.clear()
         self._in_forward = None
@@ -81,7 +82,7 @@ class Loops:
         self.trainings += 1
         for loop in self._loops:
             if loop.is_open:
-                loop.is_trained = loop.batch_is_trained = True
+                loop.is_trained = loop.batch_is_used = True
 
     def note_moving_on(self) -> None:
         """The script has done something that shows any loop that it left to be finished."""
@@ -129,6 +130,8 @@ class Loops:
     def note_forward(self, inputs: Any, with_gradients: bool) -> None:
         # Inputs name their batch even if the script read ahead of it, or kept it past the loop.
         self._in_forward = self.origin(inputs)
+        if self._in_forward is not None and not with_gradients and self._loops:
+            self._loops[-1].batch_is_used = True
         if with_gradients and self._in_forward is not None and self._in_forward not in self._forwarded:
             self._forwarded.append(self._in_forward)
 

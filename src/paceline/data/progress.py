@@ -40,7 +40,7 @@ class Pass:
         """The record to resume from. A batch that is yet to be trained on comes again."""
         record, loop = self.replay.record, self.loop
         is_training = self.is_trained or (may_train and record.position == self.stride)
-        position = record.position - self.stride * bool(is_training and loop.shares and not loop.batch_is_trained)
+        position = record.position - self.stride * bool(is_training and loop.shares and not loop.batch_is_used)
         passed = {bookmark.worker: bookmark for at, bookmark in self.replay.bookmarks if at <= position}
         return replace(record, position=position, bookmarks=record.bookmarks | passed, is_trained=self.is_trained)
 

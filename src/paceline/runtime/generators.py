@@ -1,5 +1,6 @@
 """Python's, NumPy's and torch's global random generators, handled as one."""
 
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
+
+_TWISTER_BYTES = 625 * 4  # 624 words and a position
 
 Snapshot = dict[str, Any]
 """A copy of the generators' state that can be sent or stored."""
@@ -79,9 +82,12 @@ def torch_mark(generator: torch.Generator = torch.default_generator) -> int:
 
 def mark() -> int:
     """A number that any draw from the CPU's generators changes."""
-    numpy = np.random.mtrand.get_bit_generator().state["state"].values()
-    parts = [each.tobytes() if isinstance(each, np.ndarray) else str(each).encode() for each in numpy]
-    return xxhash.xxh3_64_intdigest(b"".join(parts)) ^ torch_mark() ^ hash(random.getstate()[1])
+    bits = np.random.mtrand.get_bit_generator()
+    if type(bits) is np.random.MT19937:  # its `state` takes longer than all the rest
+        numpy = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+    else:
+        numpy = repr(bits.state).encode()
+    return xxhash.xxh3_64_intdigest(numpy) ^ torch_mark() ^ hash(random.getstate()[1])
 
 
 def forget_spare_normal() -> None:
