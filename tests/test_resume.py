@@ -428,4 +428,5 @@ def test_endless_training_and_validation_iterators(tmp_path):
             if checkpoint():
                 return
 
-    assert_loop_resumes(script, tmp_path, [partial(shuffled, 12, 4), partial(shuffled, 8, 4)], range(7))
+    # At the other places the validation pass has seen no training yet, so it starts over like any validation.
+    assert_loop_resumes(script, tmp_path, [partial(shuffled, 12, 4), partial(shuffled, 8, 4)], [1, 2, 3, 5, 6])

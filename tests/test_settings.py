@@ -43,7 +43,7 @@ def test_any_value_gives_a_setting_or_a_paceline_error(name, value):
     except PacelineError as error:
         assert name in str(error)
     else:
-        assert type(getattr(config, name)) is type(settings.SETTINGS[name].default)
+        assert getattr(config, name) is not None and isinstance(getattr(config, name), settings.SETTINGS[name].type)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,8 @@ class Progress:
         if loaded is None:
             self._drop_loaded()
             self._outer = self._latest if self._latest is not None and self._latest.is_trained else self._outer
-        elif torch.is_grad_enabled() or not loaded.is_trained:  # else an evaluation, which wants all the data
+        # An evaluation on the training data wants all of it.
+        elif torch.is_grad_enabled() or not (loaded.is_trained and loaded.began_with_gradients):
             self.attributes.restore(loaded.attributes)
             return replace(loaded, snapshots=dict(loaded.snapshots), bookmarks=dict(loaded.bookmarks)), True
         self._passes += loaded is None

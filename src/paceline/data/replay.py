@@ -46,6 +46,7 @@ class Record:
     detached_at: int | None = None
     bookmarks: dict[int, Bookmark] = field(default_factory=dict)
     is_trained: bool = False
+    began_with_gradients: bool = field(default_factory=torch.is_grad_enabled)
 
 
 class Replay:
