@@ -1,6 +1,7 @@
 """Every kind of loader resumes with the samples, and the random draws, of the unbroken run."""
 
 import random
+import warnings
 from functools import partial
 from types import SimpleNamespace
 
@@ -227,14 +228,18 @@ def take(accelerator, make, folder, count=None, **options):
     return batches
 
 
-@pytest.mark.parametrize("loaded_on", [1, 3])
-def test_distributed_sampler_goes_on_with_the_same_global_batch(tmp_path, loaded_on):
+@pytest.mark.parametrize(("saved_on", "loaded_on"), [(2, 1), (2, 3), (1, 2)])
+def test_distributed_sampler_goes_on_with_the_same_global_batch(tmp_path, saved_on, loaded_on):
+    def resume(accelerator):
+        with warnings.catch_warnings(action="error"):
+            return take(accelerator, make, tmp_path)
+
     def make():
         return DataLoader(range(46), 12 // dist.get_world_size(), sampler=data.DistributedSampler(range(46)))
 
     whole = on(2, take, make, tmp_path, 4)[0]
-    on(2, take, make, tmp_path, 1)
-    assert list(map(set, on(loaded_on, take, make, tmp_path)[0])) == list(map(set, whole[1:]))
+    on(saved_on, take, make, tmp_path, 1)
+    assert list(map(set, on(loaded_on, resume)[0])) == list(map(set, whole[1:]))
 
 
 @pytest.mark.parametrize("loaded_on", [1, 3])

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.checkpoint.memory import in_huge_pages
+from paceline.checkpoint.memory import Pages
 from paceline.config.errors import PacelineError
 from paceline.runtime.exiting import before_exit
 from paceline.runtime.world import World
@@ -74,7 +74,7 @@ class Background:
             if len(self._buffer) < sum(sizes):
                 self._buffer = self._buffer.new_empty(0)  # freed first, so that there are never two
                 room = sum(sizes) + _SPARE_BYTES
-                self._buffer = in_huge_pages(torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=pins))
+                self._buffer = Pages().under(torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=pins))
             typed = {dtype: self._buffer.view(dtype) for dtype in {tensor.dtype for tensor in tensors.values()}}
             for (name, tensor), size in zip(tensors.items(), sizes, strict=True):
                 shape = tensor.shape

@@ -4,21 +4,44 @@ import ctypes
 import gc
 import mmap
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from torch import Tensor
 
-_HUGE_PAGE_BYTES = 2**21
+_POPULATE_WRITE = 23
+_CHUNK_BYTES = 2**23
+_SLOW_SECONDS_A_BYTE = 5e-10  # about twice what small pages take
+LEAST_BYTES = 2**20
 
 
-def in_huge_pages(empty: Tensor) -> Tensor:
-    """The first write to new memory is five times faster in huge pages."""
-    if sys.platform == "linux" and empty.is_cpu and empty.nbytes >= _HUGE_PAGE_BYTES:
-        before = empty.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(empty.data_ptr() - before), ctypes.c_size_t(before + empty.nbytes)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
-    return empty
+class Pages:
+    """Gets the pages of new memory in bulk, and as huge pages for as long as those come quickly.
+
+    They are five times faster at best, but far slower where the kernel must first compact memory, or a virtual
+    machine must ask its host for it.
+    """
+
+    def __init__(self) -> None:
+        self._slow_chunks = 0
+
+    def under(self, empty: Tensor) -> Tensor:
+        if sys.platform == "linux" and empty.is_cpu and empty.nbytes >= LEAST_BYTES:
+            first, end = empty.data_ptr(), empty.data_ptr() + empty.nbytes
+            for chunk in range(first - first % _CHUNK_BYTES, end, _CHUNK_BYTES):
+                start = max(chunk, first - first % mmap.PAGESIZE)
+                self._populate(start, min(chunk + _CHUNK_BYTES, end) - start)
+        return empty
+
+    def _populate(self, start: int, length: int) -> None:
+        advise = partial(ctypes.CDLL(None).madvise, ctypes.c_void_p(start), ctypes.c_size_t(length))
+        began = time.thread_time()
+        if self._slow_chunks < 3:
+            advise(mmap.MADV_HUGEPAGE)
+        advise(_POPULATE_WRITE)  # before Linux 5.14 it is refused, and pages come one by one
+        self._slow_chunks += time.thread_time() - began > _CHUNK_BYTES * _SLOW_SECONDS_A_BYTE
 
 
 @contextmanager

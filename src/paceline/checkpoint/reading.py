@@ -1,105 +1,30 @@
 """Opening a checkpoint: every byte is verified, by one process or another, before any of it is used."""
 
 import errno
-import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial, reduce
-from operator import getitem
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
-from paceline.checkpoint import codec, foreign, manifest
+from paceline.checkpoint import foreign, manifest
 from paceline.checkpoint.manifest import DamageError, damage
-from paceline.checkpoint.memory import in_huge_pages
+from paceline.checkpoint.saved import Checkpoint, Saved
 from paceline.checkpoint.series import was_committed
-from paceline.checkpoint.shards import Parts
 from paceline.checkpoint.storage import Folder, LocalFolder, failing_as
 from paceline.checkpoint.threads import for_each_file
 from paceline.config.errors import PacelineError, require_same
 from paceline.runtime.world import World
-from paceline.tensors.weights import DTYPES
 
 T = TypeVar("T")
 
 
-class Saved(Protocol):
-    """A checkpoint's state, by the keys that it was saved under."""
-
-    processes: int
-    is_foreign: bool
-
-    def state(self, *path: str | int, on_cpu: bool = False) -> Any:
-        """The value under `path`, which begins with "shared", or with "own" and a rank."""
-
-    def weights(self, *path: str | int) -> dict[str, Any]:
-        """A module's `state_dict`, with each tensor left on disk as `Parts`."""
-
-
-class Checkpoint:
-    is_foreign = False
-
-    def __init__(self, folder: Folder, content: dict[str, Any], files: Path, device: torch.device) -> None:
-        self.processes = len(content["own"])
-        self._folder, self._content, self._device = folder, content, device
-        self._open = cache(lambda name: safe_open(files / name, "pt"))
-        self._copies: dict[str, Tensor] = {}
-
-    def state(self, *path: str | int, on_cpu: bool = False) -> Any:
-        with self._decoding():
-            return codec.decode(self._node(path), partial(self._copy, on_cpu=on_cpu))
-
-    def weights(self, *path: str | int) -> dict[str, Any]:
-        with self._decoding():
-            return {
-                key: self._parts(node) if codec.is_tensor(node) else codec.decode(node, self._copy)
-                for key, node in self._node(path).items()
-            }
-
-    def _node(self, path: tuple[Any, ...]) -> Any:
-        return reduce(getitem, path, self._content)
-
-    def _parts(self, node: dict[str, Any]) -> Parts:
-        entry = self._content["tensors"][node["name"]]
-        dtype, shape, blocks = codec.named_dtype(entry["dtype"]), torch.Size(entry["shape"]), []
-        for part in entry["parts"]:
-            if part["file"] not in self._content["files"]:
-                raise ValueError(f"{part['file']!r} is outside the checkpoint's files")
-            block = self._open(part["file"]).get_tensor(node["name"])
-            block = block if dtype in DTYPES else block.view(dtype).squeeze(-1)
-            blocks.append((part.get("offset", (0,) * len(shape)), block))
-        fits = len(blocks) != 1 or blocks[0][1].shape == shape
-        if not fits or sum(block.numel() for _, block in blocks if block.dtype == dtype) != math.prod(shape):
-            raise ValueError(f"the parts of {node['name']} do not make a {dtype} tensor of shape {tuple(shape)}")
-        return Parts(shape, dtype, blocks)
-
-    def _copy(self, node: dict[str, Any], on_cpu: bool = False) -> Tensor:
-        if node["name"] not in self._copies:
-            stored = self._parts(node).whole()
-            like = stored.to("meta").as_strided(stored.shape, node["strides"]) if "strides" in node else stored
-            device = self._device if node.get("on_device") and not on_cpu else "cpu"
-            self._copies[node["name"]] = in_huge_pages(torch.empty_like(like, device=device)).copy_(stored)
-        copy, trains = self._copies[node["name"]], node.get("requires_grad", False)
-        if node.get("is_parameter"):
-            return torch.nn.Parameter(copy, trains)
-        return copy.detach().requires_grad_() if trains else copy
-
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        try:
-            yield
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError, SafetensorError) as error:
-            raise damage(self._folder, manifest.NAME, f"does not describe its files ({error!r})") from error
-
-
 @contextmanager
-def opened(world: World, folder: Folder, device: torch.device) -> Iterator[Saved]:
-    """All processes get the checkpoint, or the same error."""
+def opened(world: World, folder: Folder, device: torch.device, needed: str | None) -> Iterator[Saved]:
+    """All processes get the checkpoint, or the same error. `needed` is a shared key that is sure to be copied."""
     names: list[str] = []
     content: dict[str, Any] = {}
 
@@ -107,6 +32,8 @@ def opened(world: World, folder: Folder, device: torch.device) -> Iterator[Saved
         names.extend(folder.names())
         if manifest.NAME in names:
             content.update(manifest.read(folder))
+            for name in _share_of(content["files"], world.rank, world.size, 0):
+                _check_size(folder, name, content["files"][name]["bytes"])
             return f"a checkpoint in {next(iter(content['files']), '').partition('/')[0]}"
         if was_committed(names):
             raise damage(folder, manifest.NAME, "is missing")
@@ -121,13 +48,16 @@ def opened(world: World, folder: Folder, device: torch.device) -> Iterator[Saved
         files = content["files"] if content else {} if is_local else dict.fromkeys(filter(foreign.is_file, names))
         rank, size = (world.rank, world.size) if is_local else (world.placement.local_rank, world.placement.local_size)
 
+        checkpoint = Checkpoint(folder, content, local, device) if content else None
+        reserve = partial(checkpoint.reserve, needed) if checkpoint and needed else None
+
         def verify() -> None:
             own = _share_of(files, rank, size, len(content.get("own", ())))
-            for_each_file(lambda name: _verify(folder, name, files[name], None if is_local else local), own)
+            for_each_file(lambda name: _verify(folder, name, files[name], None if is_local else local), own, reserve)
 
         _on_all(world, folder, verify)
-        if content:
-            yield Checkpoint(folder, content, local, device)
+        if checkpoint is not None:
+            yield checkpoint
         else:
             read: list[Saved] = []
             _on_all(world, folder, lambda: read.append(foreign.AccelerateFolder(folder, local)))
@@ -158,24 +88,27 @@ def _share_of(files: dict[str, Any], rank: int, size: int, writers: int) -> list
     return sorted(files)[rank::size]
 
 
-def _verify(folder: Folder, name: str, expected: dict[str, Any] | None, copy_into: Path | None) -> None:
+def _check_size(folder: Folder, name: str, expected: int) -> None:
     try:
-        if expected and (size := folder.size(name)) != expected["bytes"]:
-            raise damage(folder, name, f"has {size} bytes, not {expected['bytes']}")
-        if expected and not expected["bytes"]:  # as a pipe or a device has, which would never end
-            raise damage(folder, name, "is empty")
-        if copy_into is None:
-            checksum = folder.checksum(name)
-        else:
-            (copy_into / name).parent.mkdir(exist_ok=True)
-            with (copy_into / name).open("wb") as copy:
-                checksum = folder.checksum(name, copy)
+        size = folder.size(name)
     except FileNotFoundError:
         raise damage(folder, name, "is missing") from None
-    except OSError as error:
-        if error.errno == errno.EIO and copy_into is None:
+    if size != expected or not size:  # a pipe or a device has no size, and would never end
+        raise damage(folder, name, f"has {size} bytes, not {expected}" if size else "is empty")
+
+
+def _verify(folder: Folder, name: str, expected: dict[str, Any] | None, copy_into: Path | None) -> None:
+    if copy_into is not None:
+        (copy_into / name).parent.mkdir(exist_ok=True)
+        with (copy_into / name).open("wb") as copy:
+            checksum = folder.checksum(name, copy)
+    else:
+        try:
+            checksum = folder.checksum(name)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
             raise damage(folder, name, f"cannot be read from the disk ({error})") from error
-        raise
     if expected and checksum != expected["xxh3"]:
         raise damage(folder, name, "does not match its checksum")
 

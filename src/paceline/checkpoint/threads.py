@@ -11,8 +11,14 @@ T = TypeVar("T")
 THREADS = 4
 
 
-def for_each_file(work: Callable[[str], T], names: Collection[str]) -> list[T]:
-    if len(names) < 2 or is_exiting():  # when pools take no more work
+def for_each_file(
+    work: Callable[[str], T], names: Collection[str], meanwhile: Callable[[], None] | None = None
+) -> list[T]:
+    """`meanwhile` is work for this thread that may also be left undone."""
+    if (len(names) < 2 and meanwhile is None) or is_exiting():  # when pools take no more work
         return list(map(work, names))
     with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(work, names))
+        results = pool.map(work, names)
+        if meanwhile is not None:
+            meanwhile()
+        return list(results)

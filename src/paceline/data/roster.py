@@ -41,7 +41,7 @@ class Roster:
             number: {
                 "data": loader.identity,
                 "origin": loader.origin,
-                "split_among": self._world.size if loader.is_presplit else None,
+                "split_among": self._split_among(loader),
                 "progress": loader.progress.state(),
             }
             for number, loader in self._loaders.items()
@@ -78,6 +78,9 @@ class Roster:
                     stacklevel=5,
                 )
 
+    def _split_among(self, loader: PreparedLoader) -> int | None:
+        return self._world.size if loader.is_presplit else None
+
     def _fitted(self, entry: Entry, loader: PreparedLoader) -> dict[str, Any]:
         saved = entry["data"]
         state: dict[str, Any] = entry["progress"]
@@ -92,7 +95,7 @@ class Roster:
                 f"The checkpoint was saved within an epoch over a loader with {_list(saved, differing)}, but this "
                 f"run's has {_list(loader.identity, differing)}. Make them equal, {_START_OVER}"
             )
-        if entry["split_among"] in (None, self._world.size) and set(differing) <= {"batch_size", "drop_last"}:
+        if entry["split_among"] == self._split_among(loader) and set(differing) <= {"batch_size", "drop_last"}:
             return state
         # The rest describes other data, or another process's part of it.
         state = state | {"attributes": loader.progress.attributes.only_epochs(state["attributes"]), "stream": None}

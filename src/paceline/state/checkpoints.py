@@ -111,7 +111,8 @@ class Checkpoints:
         self._world.exchange_result("save_model", write)
 
     def _load(self, folder: Folder, skip: list[str]) -> str:
-        with torch.inference_mode(False), opened(self._world, folder, self._device) as saved:
+        needed = "optimizers" if self._run.engine.optimizers and "optimizers" not in skip else None
+        with torch.inference_mode(False), opened(self._world, folder, self._device, needed) as saved:
             restore = Restore(self._run, saved, skip)
             restore.perform(str(folder))
         self._preparer.missed = restore.missed

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.checkpoint.reading import Saved
+from paceline.checkpoint.saved import Saved
 from paceline.checkpoint.storage import failing_as
 from paceline.config.errors import PacelineError
 from paceline.runtime import stateful
