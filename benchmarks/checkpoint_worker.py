@@ -123,7 +123,10 @@ class Job:
 
 def touch_free_memory():
     """A virtual machine hands free memory back to its host, and getting it again costs more than what is timed."""
-    mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    small, huge = (mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE) for _ in range(2))
+    huge.madvise(mmap.MADV_HUGEPAGE)  # these come from other free lists
+    for memory in (small, huge):
+        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
 
 
 def peak_memory():

@@ -12,20 +12,21 @@ from functools import partial
 from torch import Tensor
 
 _POPULATE_WRITE = 23
-_CHUNK_BYTES = 2**23
-_SLOW_SECONDS_A_BYTE = 5e-10  # about twice what small pages take
+_CHUNK_BYTES = 2**22
+_SMALL_PAGE_SECONDS_A_BYTE = 2.5e-10
+_TRIAL_SECONDS = 0.01
 LEAST_BYTES = 2**20
 
 
 class Pages:
-    """Gets the pages of new memory in bulk, and as huge pages for as long as those come quickly.
+    """Gets the pages of new memory in bulk, and as huge pages for as long as that has saved time.
 
     They are five times faster at best, but far slower where the kernel must first compact memory, or a virtual
     machine must ask its host for it.
     """
 
     def __init__(self) -> None:
-        self._slow_chunks = 0
+        self._seconds_gained = _TRIAL_SECONDS
 
     def under(self, empty: Tensor) -> Tensor:
         if sys.platform == "linux" and empty.is_cpu and empty.nbytes >= LEAST_BYTES:
@@ -37,11 +38,12 @@ class Pages:
 
     def _populate(self, start: int, length: int) -> None:
         advise = partial(ctypes.CDLL(None).madvise, ctypes.c_void_p(start), ctypes.c_size_t(length))
-        began = time.thread_time()
-        if self._slow_chunks < 3:
+        began, tries_huge = time.thread_time(), self._seconds_gained > 0
+        if tries_huge:
             advise(mmap.MADV_HUGEPAGE)
         advise(_POPULATE_WRITE)  # before Linux 5.14 it is refused, and pages come one by one
-        self._slow_chunks += time.thread_time() - began > _CHUNK_BYTES * _SLOW_SECONDS_A_BYTE
+        if tries_huge:
+            self._seconds_gained += length * _SMALL_PAGE_SECONDS_A_BYTE - (time.thread_time() - began)
 
 
 @contextmanager
