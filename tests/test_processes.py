@@ -1,5 +1,7 @@
 """The process methods of `Accelerator`, and `paceline.testing.run`."""
 
+import gc
+import multiprocessing
 import os
 import time
 
@@ -83,3 +85,23 @@ def test_run_reports_death_and_timeout():
         run(os._exit, 1, args=[3])
     with pytest.raises(PacelineError, match="did not finish within"):
         run(time.sleep, 1, args=[60], timeout=0.5)
+
+
+def test_forked_child_does_not_collect_a_closed_group():
+    def script():
+        gc.disable()
+        try:
+            garbage = [Accelerator(), torch.distributed.group.WORLD]
+            garbage.append(garbage)
+            torch.distributed.destroy_process_group()
+            del garbage
+            Accelerator()
+            child = multiprocessing.get_context("fork").Process(target=gc.collect)
+            child.start()
+            child.join(10)
+            child.kill()
+            return child.exitcode
+        finally:
+            gc.enable()
+
+    assert run(script, 2) == [0, 0]

@@ -1,6 +1,7 @@
 """The process group and its lifetime: the one piece of state that every `Accelerator` of a process shares."""
 
 import atexit
+import gc
 import operator
 import os
 import pickle
@@ -31,6 +32,10 @@ T = TypeVar("T")
 
 _CPU = torch.device("cpu")
 _current: "World | None" = None
+
+# A closed group may still be garbage at a fork. Collecting it in the child would wait for threads that it lacks.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 class World:
