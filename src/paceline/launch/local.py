@@ -45,12 +45,14 @@ class _Agent(LocalElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         pids: dict[int, Any] = super()._start_workers(worker_group)  # which sets handlers of its own
-        requests: list[float] = []
+        terminated_at: float | None = None
 
         def pass_on(number: int, _: object) -> None:
-            requests.extend([time.monotonic()] * (number == signal.SIGTERM))
-            if number == signal.SIGTERM and requests[-1] - requests[0] > INSISTING_SECONDS:
-                raise SignalException("Stopped", signal.SIGTERM)
+            nonlocal terminated_at
+            if number == signal.SIGTERM:
+                terminated_at = terminated_at or time.monotonic()
+                if time.monotonic() - terminated_at > INSISTING_SECONDS:
+                    raise SignalException("Stopped", signal.SIGTERM)
             for pid in pids.values():
                 with suppress(ProcessLookupError):
                     os.kill(pid, number)

@@ -28,10 +28,10 @@ def own_gradients(engine: Engine, names: dict[int, str]) -> dict[str, Any]:
     state = {}
     for number, parameter in enumerate(gradients.parameters):
         held, pending = ([], []) if window.is_closing else engine.ledger.parts(number)
+        is_in_ledger = bool(pending)
         if window.is_inside and number not in window.stepped:  # as the end of the micro-batch is about to
             held, pending = held + pending, []
         entry: dict[str, Any] = {key: parts for key, parts in (("held", held), ("pending", pending)) if parts}
-        is_in_ledger = not window.is_closing and engine.ledger.parts(number)[1]
         is_needed = gradients.counts_here(number) and id(parameter) not in spent and not is_in_ledger
         if parameter.grad is not None and is_needed:
             entry["local" if gradients.is_local(number) else "common"] = _unless_zero(parameter.grad)

@@ -32,8 +32,10 @@ def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_on
     saved = {plain_name(key): value for key, value in saved.items()}
     for names in _tied(tensors):
         if stored := [name for name in names if name in saved]:
-            saved = dict.fromkeys(names if lists_tied_once else (), saved[stored[0]]) | saved
             _require_equal(saved, stored, what)
+            if lists_tied_once:
+                for name in names:
+                    saved.setdefault(name, saved[stored[0]])
     _require_keys(list(map(plain_name, live)), saved, what)
     # Such as a quantization observer's, which take their shape from the data.
     unsized = {plain_name(name): name for name, each in module.named_buffers() if each.numel() <= 1}

@@ -7,10 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.config.errors import PacelineError
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+from paceline.training.optimizer import parameters_of
 
 
 def plan_load(

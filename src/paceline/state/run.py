@@ -12,6 +12,7 @@ from paceline.config.errors import require_same
 from paceline.runtime import stateful
 from paceline.state import gradients, modules, optimizers
 from paceline.training.engine import Engine
+from paceline.training.optimizer import parameters_of
 from paceline.training.prepare import Preparer
 
 
@@ -43,7 +44,7 @@ class Run:
             for name, parameter in model.named_parameters():
                 names.setdefault(id(parameter), f"{number}/{modules.plain_name(name)}")
         bare = [each for each in self.engine.gradients.parameters if id(each) not in names]
-        optimized = {id(each) for optimizer in self.engine.optimizers for each in optimizers.parameters_of(optimizer)}
+        optimized = {id(each) for optimizer in self.engine.optimizers for each in parameters_of(optimizer)}
         kept = {f"bare/{at}": each for at, each in enumerate(each for each in bare if id(each) in optimized)}
         return names | {id(each): name for name, each in kept.items()}, kept
 
@@ -100,4 +101,4 @@ def state_of(member: Any) -> Any:
 
 
 def optimized_names(optimizer: Any, names: dict[int, str]) -> list[str]:
-    return [f"{names[id(each)]} {tuple(each.shape)}" for each in optimizers.parameters_of(optimizer)]
+    return [f"{names[id(each)]} {tuple(each.shape)}" for each in parameters_of(optimizer)]

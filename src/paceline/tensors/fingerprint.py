@@ -4,11 +4,10 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from torch import Tensor
 
-from paceline.tensors import nested
+from paceline.tensors import nested, weights
 
 
 def fingerprint(value: Any) -> int:
@@ -29,8 +28,7 @@ def fingerprint_or_none(value: Any) -> int | None:
 
 def _content(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        dense = leaf.detach().to_dense().cpu().resolve_conj()
-        return torch.as_strided(dense.contiguous(), (dense.numel(),), (1,)).view(torch.uint8).numpy()
+        return weights.as_bytes(leaf.detach().to_dense().cpu()).numpy()
     if isinstance(leaf, str | Number):
         return repr(leaf).encode()
     if isinstance(leaf, bytes):

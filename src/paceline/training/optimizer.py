@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.config.errors import PacelineError
@@ -39,7 +40,7 @@ class Stepper:
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         engine, optimizer = self.engine, self._optimizer
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = parameters_of(optimizer)
         if args and callable(args[0]):
             args = (self._with_global_loss(args[0]), *args[1:])
         elif kwargs.get("closure") is not None:
@@ -81,6 +82,10 @@ class Stepper:
             return loss if engine.world.size == 1 else engine.means.mean(loss)
 
         return global_loss
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def stepper_of(optimizer: Any) -> Stepper | None:
