@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -16,5 +18,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def on_cpu_unless_marked(request, monkeypatch):
     monkeypatch.setenv("PACELINE_QUIET", "1")
+    monkeypatch.setenv("PACELINE_CONFIG_FILE", os.devnull)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("PACELINE_CPU", "1")

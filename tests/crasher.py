@@ -16,8 +16,8 @@ import torch
 from saving import Marked, files
 
 from paceline import Accelerator
-from paceline.config import environment
-from paceline.launch import store
+from paceline.runtime import network, store
+from paceline.testing.pool import job_variables
 
 MODE, FOLDER = sys.argv[1], Path(sys.argv[2])
 PATH = None if MODE == "numbered" else FOLDER
@@ -26,11 +26,11 @@ torch.optim.Adam([torch.zeros(1)]).step()  # imports much
 
 def job(function):
     """Each process's exit status: what `function` returned, or minus a signal."""
-    server, pids = store.serve_on_loopback(60), []
+    server, pids = store.serve(network.listen("127.0.0.1")), []
     for rank in "01":
         if (pid := os.fork()) == 0:
             try:
-                os.environ.update(environment.for_test_workers(2, store.HOST, server.port), RANK=rank, LOCAL_RANK=rank)
+                os.environ.update(job_variables(2, server.port), RANK=rank, LOCAL_RANK=rank)
                 os._exit(function(Marked(Accelerator(project_dir=FOLDER, keep_checkpoints=1))))
             except BaseException:
                 traceback.print_exc()

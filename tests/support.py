@@ -1,10 +1,13 @@
 """The one-process PyTorch reference, and small data and models to compare on."""
 
+import socket
 import subprocess
 import sys
 import textwrap
-from contextlib import nullcontext
+import time
+from contextlib import contextmanager, nullcontext
 
+import psutil
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -135,3 +138,44 @@ PACELINE = [sys.executable, "-m", "paceline"]
 
 def launch(*arguments, **options):
     return subprocess.run([*PACELINE, "launch", *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def running(*command, **options):
+    """A process that does not outlive the test, with its output as text."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, command)), **(pipes | options)) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def launching(*arguments, **options):
+    return running(*PACELINE, "launch", *arguments, **options)
+
+
+def finish(process, seconds=100):
+    """Its status, stdout and stderr."""
+    output = process.communicate(timeout=seconds)
+    return process.returncode, *output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

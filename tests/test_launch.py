@@ -3,13 +3,13 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
-import time
+from contextlib import suppress
 
-import psutil
 import pytest
-from support import PACELINE, launch, write_script
+from support import PACELINE, finish, free_port, launch, launching, wait_until, write_script
 
 from paceline.runtime.cores import usable_core_count
 
@@ -21,7 +21,7 @@ REPORT = """
     accelerator = Accelerator(quiet=False)
     loader = accelerator.prepare(torch.utils.data.DataLoader(range(10), 5))
     ranks = accelerator.gather(accelerator.process_index)
-    job = [psutil.Process(), psutil.Process().parent()]
+    job = [psutil.Process(), *psutil.Process().parents()[: 2 * (accelerator.num_processes > 1)]]
     listening = [each.laddr.ip for process in job for each in process.net_connections() if each.status == "LISTEN"]
     accelerator.print(json.dumps([ranks, sys.argv[1:], torch.get_num_threads(), sorted(set(listening))]))
 """
@@ -30,7 +30,7 @@ REPORT = """
 def test_launch_starts_one_job_on_loopback_and_says_so(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     arguments = ["-n", "5", "--cpu", "a b", "${local_rank}", "$$HOME", "$(date);", "é", ""]
-    job = launch("--num_processes", 2, "--mixed_precision", "BF16", write_script(tmp_path, REPORT), *arguments)
+    job = launch("--cpu", "--num_processes", 2, "--mixed_precision", "BF16", write_script(tmp_path, REPORT), *arguments)
     assert json.loads(job.stdout) == [[0, 1], arguments, max(usable_core_count() // 2, 1), ["127.0.0.1"]]
     assert job.stderr == "paceline: 2 processes on cpu over shm, bf16, global batch 5 (3 + 2)\n"
     assert job.returncode == 0
@@ -57,32 +57,6 @@ def test_two_jobs_at_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "status", "words"),
-    [("sys.exit(7)", 7, "failed with status 7"), ("os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL")],
-)
-def test_failure_of_one_process_is_the_jobs(tmp_path, ending, status, words):
-    text = f"""
-        import os, sys, time
-        if os.environ["RANK"] == "1":
-            {ending}
-        time.sleep(600)
-    """
-    job = launch("-n", 2, write_script(tmp_path, text))
-    assert (job.returncode, job.stderr) == (status, f"paceline: process 1 {words}.\n")
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_stopping_the_launcher_stops_its_workers(tmp_path, stop):
-    script = write_script(tmp_path, "import os, time; os.write(1, b'%d\\n' % os.getpid()); time.sleep(600)")
-    with subprocess.Popen([*PACELINE, "launch", "-n", "2", script], stdout=subprocess.PIPE) as job:
-        workers = [int(job.stdout.readline()) for _ in range(2)]
-        time.sleep(0.3)
-        os.kill(job.pid, stop)
-    assert job.returncode == 128 + stop
-    assert not any(map(psutil.pid_exists, workers))
-
-
-@pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
         ([], "Name a script"),
@@ -91,10 +65,32 @@ def test_stopping_the_launcher_stops_its_workers(tmp_path, stop):
         (["-n", "100000", __file__], "more than the 1024"),
         (["--mixed_precision", "fp4", __file__], "one of no, bf16, fp16"),
         (["--mixed", "bf16", __file__], "--mixed"),
+        (
+            ["--num_proceses=2", __file__],
+            "--num_proceses is not a flag of `paceline launch`. Did you mean --num_processes?",
+        ),
+        (["--no-cpu", "--multi_gpu", __file__], "--multi_gpu asks for GPUs, but none can be seen"),
+        (["--no-cpu", "--gpu_ids", "98,99", __file__], "--gpu_ids is 98,99, but 0 of these"),
+        (["--cpu", "--multi_gpu", __file__], "--cpu asks for the CPU. The flag --multi_gpu asks for GPUs"),
+        (["--gpu_ids", "0;reboot", __file__], "different ids such as 0,1"),
+        (["--use_fsdp", __file__], "--use_fsdp asks for FSDP"),
+        (["--fsdp_sharding_strategy", "FULL_SHARD", __file__], "asks for FSDP"),
+        (["--tpu", __file__], "--tpu asks for a TPU"),
+        (["--use_megatron_lm", __file__], "asks for Megatron-LM"),
+        (["--aws_secret_access_key", "x", __file__], "asks for Amazon SageMaker"),
+        (["--rdzv_backend", "etcd", __file__], "one of static, c10d"),
+        (["--num_machines", "2", __file__], "needs --main_process_ip"),
+        (["--num_machines", "2", "--machine_rank", "2", __file__], "numbered from 0"),
+        (["--num_machines", "2", "--main_process_ip", "localhost", "-n", "3", __file__], "counts all machines"),
+        (["--main_process_ip", "localhost:1", __file__], "without a port"),
+        (["-m", "no_such_module"], "no module 'no_such_module'"),
+        (["--no_python", "no-such-program"], "no program 'no-such-program'"),
+        (["-m", "--no_python", "env"], "Give one of them"),
+        (["--log_dir", __file__, __file__], "Cannot write logs in"),
     ],
 )
 def test_bad_command_line(arguments, phrase):
-    job = launch(*arguments)
+    job = launch(*arguments, env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"})
     assert job.returncode == 2
     assert phrase in job.stderr
     assert "Traceback" not in job.stderr
@@ -104,3 +100,150 @@ def test_help_does_without_torch():
     job = subprocess.run([sys.executable, "-X", "importtime", *PACELINE[1:], "launch", "--help"], capture_output=True)
     assert b"--num_processes" in job.stdout
     assert b"torch" not in job.stderr
+
+
+def test_a_program_gets_torchruns_variables():
+    names = "$RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $GROUP_RANK $ROLE_NAME $MASTER_ADDR $CUDA_VISIBLE_DEVICES"
+    flags = ["--cpu", "--gpu-ids", "[3, 1]", "--role", "a;b", "--num_cpu_threads_per_process", 7, "--no_python"]
+    job = launch("-n", 2, *flags, "sh", "-c", f"echo {names} $OMP_NUM_THREADS", check=True)
+    assert sorted(job.stdout.splitlines()) == [f"{rank} {rank} 2 2 0 a;b 127.0.0.1 3,1 7" for rank in range(2)]
+
+
+def test_accelerates_flags_are_taken_when_they_ask_for_nothing_that_is_lacking():
+    flags = (
+        "--debug --same_network --monitor_interval 5 --dynamo_backend no --no_tpu_cluster --main-training-function f"
+    )
+    flags += " --num-machines 1 --machine_rank 0 --rdzv_conf timeout=9 --main_process_port 0 --enable_cpu_affinity -q"
+    job = launch(*flags.split(), "--no-python", "echo", "ran")
+    assert (job.returncode, job.stdout, job.stderr) == (0, "ran\n", "")
+
+
+def test_one_machine_uses_the_port_it_is_given_unless_that_is_busy():
+    port, command = free_port(), ["--no_python", "printenv", "MASTER_PORT"]
+    assert launch("--main_process_port", port, *command).stdout == f"{port}\n"
+    with socket.create_server(("127.0.0.1", port)):
+        job = launch("--main_process_port", port, *command, check=True)
+    assert int(job.stdout) != port and f"cannot use port {port}" in job.stderr
+
+
+def test_script_reads_standard_input(tmp_path):
+    assert launch(write_script(tmp_path, "print(input()[::-1])"), input="abc\n").stdout == "cba\n"
+
+
+def test_logs_and_labels(tmp_path):
+    text = """
+        import os, sys
+        rank = os.environ["RANK"]
+        sys.stdout.write(f"one {rank}\\ntwo {rank}\\n" * 10_000)
+        sys.stderr.write(f"note {rank}\\n")
+    """
+    script, logs = write_script(tmp_path, text), tmp_path / "new" / "logs"
+    job = launch("-n", 2, "--log_dir", logs, "--tee", 1, script, check=True)
+    labelled = [f"[{rank}] {word} {rank}" for rank in range(2) for word in ("one", "two") for _ in range(10_000)]
+    assert (sorted(job.stdout.splitlines()), sorted(job.stderr.splitlines())) == (labelled, ["note 0", "note 1"])
+    launch("--log_dir", logs, write_script(tmp_path, "raise ValueError('boom')"))
+    first, second = ((logs / f"process_{rank}.log").read_text() for rank in range(2))
+    assert second.replace("note 1\n", "") == "one 1\ntwo 1\n" * 10_000
+    assert first.count("one 0") >= 9_999 and first.endswith("ValueError: boom\n")
+
+
+RPC = """
+    import os
+    import torch
+    import torch.distributed.rpc as rpc
+    from paceline import Accelerator
+
+    def scaled(tensor):
+        return tensor * int(os.environ["RANK"]) * 7
+
+    accelerator = Accelerator()
+    rpc.init_rpc(f"worker{accelerator.process_index}", rank=accelerator.process_index, world_size=2)
+    if accelerator.is_main_process:
+        print(rpc.rpc_sync("worker1", scaled, (torch.ones(2),)).tolist())
+    rpc.shutdown()
+    accelerator.print(accelerator.reduce(1))
+"""
+
+
+@pytest.mark.parametrize("start", ["--fork", "--no-fork"])
+def test_rpc(tmp_path, start):
+    job = launch("-n", 2, start, write_script(tmp_path, RPC))
+    assert (job.returncode, job.stdout) == (0, "[7.0, 7.0]\n2\n"), job.stderr
+
+
+def test_script_with_plain_torch_distributed_starts_afresh_after_a_restart(tmp_path):
+    text = """
+        import os
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.ones(1))
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        assert attempt == 1 or dist.get_rank() == 0, "not yet"
+        dist.barrier()
+        os.write(1, b"%d %d\\n" % (attempt, total.item()))
+        dist.destroy_process_group()
+    """
+    job = launch("-n", 2, "--max_restarts", 3, write_script(tmp_path, text))
+    assert (job.returncode, job.stdout) == (0, "1 2\n" * 2)
+    assert job.stderr.endswith("AssertionError: not yet\npaceline: restart 1 of 3.\n")
+
+
+def test_restarts_run_out():
+    job = launch("--max_restarts", 2, "--no_python", "sh", "-c", "echo $TORCHELASTIC_RESTART_COUNT; exit 3")
+    assert (job.returncode, job.stdout) == (3, "0\n1\n2\n")
+
+
+class TestMeeting:
+    """Several launchers on loopback."""
+
+    SAY_RANK = ("--no_python", "sh", "-c", "echo $RANK; sleep $0")
+
+    @pytest.fixture
+    def machine(self):
+        self.port = free_port()
+        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", self.port, "--num_machines", 2]
+        return lambda *flags, seconds=0: launching(*address, *flags, *self.SAY_RANK, seconds)
+
+    def test_ranks_follow_the_flag_and_strangers_do_no_harm(self, machine):
+        with machine("--machine_rank", 0) as main:
+            for junk in (b"GET / HTTP/1.0\r\n\r\n", b'{"kind": "hello"}\n', b"{\xff\n", b"[]\n", b""):
+                with wait_until(self.connect) as stranger:
+                    stranger.sendall(junk)
+            with machine("--rdzv_id", "another job") as other:
+                assert finish(other)[0] == 2
+            with machine("--machine_rank", 1) as second:
+                assert [finish(main), finish(second)] == [(0, "0\n", ""), (0, "1\n", "")]
+
+    def connect(self):
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection(("127.0.0.1", self.port))
+
+    def test_two_launchers_that_claim_one_rank_are_refused(self, machine):
+        with machine("--machine_rank", 0) as first, machine("--machine_rank", 0) as second:
+            for status, _, errors in (finish(first, 20), finish(second, 20)):
+                assert status == 2 and "Two launchers claim machine rank 0" in errors
+
+    def test_a_running_job_outlives_a_second_claim(self, machine):
+        with machine("--machine_rank", 0, seconds=600) as main, machine("--machine_rank", 1, seconds=600) as second:
+            assert second.stdout.readline() == "1\n"
+            with machine("--machine_rank", 1) as third:
+                assert "Two launchers claim machine rank 1" in finish(third, 20)[2]
+            assert main.poll() is None
+            second.send_signal(signal.SIGINT)
+            assert finish(second)[0] == 130 and "was interrupted" in finish(main)[2]
+
+    def test_machines_with_different_settings_are_refused(self, machine):
+        with machine("--machine_rank", 0) as main, machine("--machine_rank", 1, "--mixed_precision", "bf16") as second:
+            for status, _, errors in (finish(main), finish(second)):
+                assert status == 2 and "has mixed_precision bf16, but the job's main machine has no" in errors
+
+    @pytest.mark.parametrize(("rank", "phrase"), [(0, "but not machine rank 1"), (1, "machine 0 is not at 127.0.0.1")])
+    def test_a_machine_that_never_comes_is_named(self, machine, rank, phrase):
+        with machine("--machine_rank", rank, "--join_timeout", 0.5) as alone:
+            status, _, errors = finish(alone)
+        assert status and phrase in errors
+
+    def test_port_of_another_program(self, machine):
+        with socket.create_server(("127.0.0.1", self.port)), machine("--machine_rank", 0) as main:
+            assert "in use by another program" in finish(main)[2]

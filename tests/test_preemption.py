@@ -124,6 +124,14 @@ def test_second_sigterm_ends_a_script_that_does_not_leave(tmp_path):
     assert interrupt(tmp_path, LAUNCH, send, "once") == (143, [])
 
 
+def test_grace_period_ends_a_script_that_does_not_leave(tmp_path, capfd):
+    assert interrupt(tmp_path, [*LAUNCH, "--grace_period", "0.5"], lambda family: family[0].terminate(), "once") == (
+        143,
+        [],
+    )
+    assert "had not ended in time after SIGTERM, and was killed" in capfd.readouterr().err
+
+
 def test_workers_that_are_still_starting_survive():
     def script(accelerator):
         assert not accelerator.should_stop

@@ -10,7 +10,7 @@ from saving import files
 from support import assert_all_close, assert_refused, on
 from torch import nn
 
-from paceline.config import settings
+from paceline.config import kinds
 
 MODELS = {
     "GPT2LMHeadModel": {"n_embd": 16, "n_layer": 2, "n_head": 2},
@@ -77,4 +77,4 @@ def test_bad_input(tmp_path, model, size, phrase):
     ("text", "size"), [("10GB", 10**10), ("10 GiB", 10 * 2**30), ("1.5gb", 15 * 10**8), (" 200kB", 200_000), ("7", 7)]
 )
 def test_sizes_are_read_as_people_write_them(text, size):
-    assert settings.BYTES.read(text, "size") == size
+    assert kinds.BYTES.read(text, "size") == size

@@ -7,14 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline import PacelineError
-from paceline.config import environment, settings
+from paceline.config import environment, placement, settings
 
 
-def test_arguments_beat_flags_beat_the_environment(monkeypatch):
+def test_arguments_beat_flags_beat_the_environment_beats_the_file(monkeypatch):
     for name in ("GRADIENT_ACCUMULATION_STEPS", "TIMEOUT"):
         monkeypatch.setenv(f"PACELINE_{name}", "2")
     monkeypatch.setenv("PACELINE_MIXED_PRECISION", " BF16\r")
-    config = settings.resolve({"timeout": timedelta(minutes=1)}, {"gradient_accumulation_steps": "3", "timeout": 3})
+    file = {"mixed_precision": ("fp16", "The file"), "keep_checkpoints": (4, "The file")}
+    flags = {"gradient_accumulation_steps": ("3", "The flag"), "timeout": (3, "The flag")}
+    with environment.patched(environment.hand_down(file, flags)):
+        config = settings.resolve({"timeout": timedelta(minutes=1)})
+    assert (config.keep_checkpoints, config.sources["keep_checkpoints"]) == (4, "The file")
     assert (config.mixed_precision, config.gradient_accumulation_steps, config.timeout) == ("bf16", 3, 60)
     assert "PACELINE_MIXED_PRECISION" in config.sources["mixed_precision"]
 
@@ -56,4 +60,4 @@ def test_any_value_gives_a_setting_or_a_paceline_error(name, value):
 )
 def test_broken_launcher_variables(variables, phrase):
     with environment.patched(variables), pytest.raises(PacelineError, match=phrase):
-        environment.read_placement()
+        placement.read_placement()

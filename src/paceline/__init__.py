@@ -7,12 +7,17 @@ from paceline.config.errors import PacelineError
 
 if TYPE_CHECKING:
     from paceline.accelerator import Accelerator
+    from paceline.launch.notebook import notebook_launcher
     from paceline.runtime.world import set_seed
 
-__all__ = ["Accelerator", "PacelineError", "set_seed"]
+__all__ = ["Accelerator", "PacelineError", "notebook_launcher", "set_seed"]
 
 # Loaded on first use, so that the command line starts without importing torch.
-_HOMES = {"Accelerator": "paceline.accelerator", "set_seed": "paceline.runtime.world"}
+_HOMES = {
+    "Accelerator": "paceline.accelerator",
+    "notebook_launcher": "paceline.launch.notebook",
+    "set_seed": "paceline.runtime.world",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from paceline.checkpoint.background import PendingSave
-from paceline.config import settings
+from paceline.config import kinds, settings
 from paceline.config.errors import PacelineError
 from paceline.data import gathering
 from paceline.data.loader import LoaderOptions, PreparedLoader
@@ -27,7 +27,7 @@ from paceline.training.engine import Engine
 from paceline.training.optimizer import stepper_of
 from paceline.training.prepare import Preparer
 from paceline.tuning.allocator import keep_freed_memory
-from paceline.tuning.pinning import pin
+from paceline.tuning.pinning import pin, pin_near
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -36,7 +36,7 @@ Location = str | os.PathLike[str]
 class Accelerator:
     """Runs a training loop on however many processes were started, with the result of one.
 
-    An argument left as None comes from `paceline launch`'s flags, the environment or the default, in that order.
+    An argument left as None comes from `paceline launch`'s flags, the environment, its config file or the default.
     Every process must make the calls that involve the others in the same order.
     """
 
@@ -49,6 +49,7 @@ class Accelerator:
         dispatch_batches: bool | None = None,
         cpu: bool | None = None,
         tune: bool | None = None,
+        enable_cpu_affinity: bool | None = None,
         transport: str | None = None,
         timeout: float | timedelta | None = None,
         quiet: bool | None = None,
@@ -67,6 +68,8 @@ class Accelerator:
         if config.tune and self.device.type == "cpu":
             keep_freed_memory()
             pin(self._world)
+        if config.enable_cpu_affinity and self.device.type != "cpu":
+            pin_near(self._world, self.device)
 
     # Training
 
@@ -151,7 +154,7 @@ class Accelerator:
 
     @gradient_accumulation_steps.setter
     def gradient_accumulation_steps(self, steps: int) -> None:
-        self._engine.set_accumulation_steps(settings.COUNT.read(steps, "gradient_accumulation_steps"))
+        self._engine.set_accumulation_steps(kinds.COUNT.read(steps, "gradient_accumulation_steps"))
 
     @property
     def mixed_precision(self) -> str:
@@ -259,7 +262,7 @@ class Accelerator:
 
     @property
     def transport(self) -> str:
-        """What carries tensors on this device between processes: "shm", "gloo", "nccl" and so on."""
+        """What carries tensors on this device between processes: "shm", "gloo", "shm+gloo", "nccl" and so on."""
         return self._world.transport(self.device)
 
     def print(self, *args: Any, **kwargs: Any) -> None:

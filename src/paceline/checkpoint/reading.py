@@ -1,6 +1,7 @@
 """Opening a checkpoint: every byte is verified, by one process or another, before any of it is used."""
 
 import errno
+import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -119,7 +120,9 @@ def _host_folder(world: World) -> Iterator[Path]:
     with ExitStack() as stack:
         leads = world.placement.local_rank == 0
         own = stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-")) if leads else ""
-        yield Path(world.exchange("load_state", own)[world.rank - world.placement.local_rank])
+        # Not simply `rank - local_rank`: a scheduler may deal the ranks round the hosts.
+        earlier = world.exchange("load_state", (socket.gethostname(), own))[: world.rank + 1]
+        yield Path([folder for host, folder in earlier if folder and host == socket.gethostname()][-1])
 
 
 def _hint(names: list[str]) -> str:

@@ -1,20 +1,31 @@
 """The entry point."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
-from paceline.cli import launch
-from paceline.config.errors import PacelineError
+from paceline.cli import config, env, flags, launch, test
+from paceline.config.errors import PacelineError, suggest
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="paceline", description="Run one PyTorch script on any number of processes.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    launch.configure(commands.add_parser("launch", help=launch.__doc__, description=launch.__doc__, allow_abbrev=False))
-    options = parser.parse_args(arguments)
+    for command in (launch, config, env, test):
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(run=command.run, parser=own)
+        command.configure(own)
+    options, unknown = parser.parse_known_args(arguments)
     try:
+        for word in unknown:
+            name = word.partition("=")[0]
+            hint = suggest(name.lstrip("-").replace("-", "_").lower(), flags.names(options.parser), "--")
+            raise PacelineError(f"{name} is not a flag of `{options.parser.prog}`.{hint}")
         return int(options.run(options))
     except PacelineError as error:
         print(f"paceline: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,22 +1,38 @@
 """Paceline's error type, and the wording for processes that disagree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from itertools import groupby
 
 
 class PacelineError(RuntimeError):
     """Something that Paceline cannot do as asked. The message says what, and what to do instead."""
 
 
+class PeerLostError(PacelineError):
+    """Another process has ended, failed or not come. Its own error, if it has one, is the cause."""
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    return "".join(f" Did you mean {prefix}{match}?" for match in get_close_matches(name, list(known), 1))
+
+
 def name_processes(ranks: Sequence[int]) -> str:
-    return ("process " if len(ranks) == 1 else "processes ") + ", ".join(map(str, ranks))
+    runs = ([rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]))
+    parts = (f"{run[0]} to {run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs)
+    return ("process " if len(ranks) == 1 else "processes ") + ", ".join(parts)
+
+
+def ranks_by_side(sides: Mapping[int, object]) -> dict[str, list[int]]:
+    ranks: dict[str, list[int]] = {}
+    for rank, side in sorted(sides.items()):
+        ranks.setdefault(str(side), []).append(rank)
+    return ranks
 
 
 def disagreement(subject: str, sides: Mapping[int, object], advice: str) -> PacelineError:
     """An error that shows what each process had, with equal sides on one line."""
-    ranks_by_side: dict[str, list[int]] = {}
-    for rank, side in sides.items():
-        ranks_by_side.setdefault(str(side), []).append(rank)
-    lines = "".join(f"\n  {name_processes(ranks)}: {side}" for side, ranks in ranks_by_side.items())
+    lines = "".join(f"\n  {name_processes(ranks)}: {side}" for side, ranks in ranks_by_side(sides).items())
     return PacelineError(f"The processes disagree on {subject}:{lines}\n{advice}")
 
 

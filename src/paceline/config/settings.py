@@ -1,76 +1,36 @@
 """Every setting, and the one function that decides its value."""
 
-import operator
-import os
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from datetime import timedelta
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
 
 from paceline.config import environment
-from paceline.config.errors import PacelineError
-
-_LONGEST_TIMEOUT = timedelta(days=365).total_seconds()
-_SIZE = re.compile(r"([0-9.]+) *(?:([kmgt])(i?))?b?")
-_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-
-
-@dataclass(frozen=True)
-class Kind:
-    """A type of setting: how to read one, from a Python value or from text."""
-
-    expected: str
-    convert: Callable[[Any], Any]
-
-    def read(self, value: object, what: str) -> Any:
-        try:
-            return self.convert(value)
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
-            raise PacelineError(f"{what} is {value!r}, but must be {self.expected}.") from None
+from paceline.config.kinds import (
+    COUNT,
+    DEVICES,
+    HOST,
+    INDEX,
+    LOCATION,
+    NAME,
+    PATH,
+    PORT,
+    SECONDS,
+    SPAN,
+    SWITCH,
+    Kind,
+    one_of,
+    whole_number,
+)
 
 
-def _word(value: object) -> str:
-    return str(value).strip().lower()
+class Given(NamedTuple):
+    """A value as it was written, and where: "The flag --cpu"."""
+
+    value: Any
+    source: str
 
 
-def _count(value: Any) -> int:
-    number = int(value) if isinstance(value, str) else operator.index(value)
-    if number < 1 or isinstance(value, bool):
-        raise ValueError
-    return number
-
-
-def _seconds(value: Any) -> float:
-    seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    if not 0 < seconds <= _LONGEST_TIMEOUT:
-        raise ValueError
-    return seconds
-
-
-def _location(value: Any) -> str:
-    if not (text := os.fsdecode(value)).strip():
-        raise ValueError
-    return text
-
-
-def _bytes(value: Any) -> int:
-    if not isinstance(value, str):
-        return _count(value)
-    number, unit, binary = _SIZE.fullmatch(_word(value)).groups()  # type: ignore[union-attr]
-    return _count(int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " ")))
-
-
-def one_of(*words: str) -> Kind:
-    return Kind("one of " + ", ".join(words), lambda value: words[words.index(_word(value))])
-
-
-SWITCH = Kind("true or false", lambda value: _SWITCH_WORDS[_word(value)])
-COUNT = Kind("a whole number, 1 or more", _count)
-SECONDS = Kind("a number of seconds, above 0 and at most a year", _seconds)
-
-LOCATION = Kind("a path or a URL", _location)
-BYTES = Kind("a size such as 5GB, 500 MiB or a number of bytes", _bytes)
+Layer = Mapping[str, Given]
 
 
 def _setting(default: Any, kind: Kind, summary: str) -> Any:
@@ -78,8 +38,14 @@ def _setting(default: Any, kind: Kind, summary: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Config:
-    """The settings of one `Accelerator`. Flags and environment variables are generated from the fields."""
+class _Settings:
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False, kw_only=True)
+    """Where each value that is not a default came from."""
+
+
+@dataclass(frozen=True)
+class Config(_Settings):
+    """The settings of one `Accelerator`. Flags, variables and the keys of a file are generated from the fields."""
 
     mixed_precision: str = _setting("no", one_of("no", "bf16", "fp16"), "the precision of the forward pass")
     gradient_accumulation_steps: int = _setting(1, COUNT, "micro-batches in each optimizer step")
@@ -87,30 +53,83 @@ class Config:
     dispatch_batches: bool = _setting(False, SWITCH, "read data on the main process alone, and deal it out")
     cpu: bool = _setting(False, SWITCH, "use the CPU even where there is a GPU")
     tune: bool = _setting(True, SWITCH, "tune the optimizer, allocator, core pinning and matrix library")
+    enable_cpu_affinity: bool = _setting(False, SWITCH, "keep each process on the cores nearest to its GPU")
     transport: str = _setting("auto", one_of("auto", "shm", "gloo"), "how CPU tensors travel")
     timeout: float = _setting(1800.0, SECONDS, "seconds that a process waits for the others")
-    quiet: bool = _setting(False, SWITCH, "leave out the line that says what is running")
+    quiet: bool = _setting(False, SWITCH, "leave out the lines that say what is running")
     project_dir: str | None = _setting(None, LOCATION, "the folder for numbered checkpoints")
     keep_checkpoints: int | None = _setting(None, COUNT, "how many numbered checkpoints to keep")
-    sources: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """Where each value that is not a default came from."""
 
 
-SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}
+@dataclass(frozen=True)
+class Launch(_Settings):
+    """The settings that only the launcher reads."""
+
+    num_processes: int | None = _setting(None, COUNT, "processes on all machines (default: one for each GPU, or 1)")
+    processes_per_machine: int | None = _setting(None, COUNT, "processes on this machine")
+    num_cpu_threads_per_process: int | None = _setting(None, COUNT, "threads (default: an equal share of the cores)")
+    gpu_ids: str = _setting("all", DEVICES, "the GPUs of this machine to use")
+    multi_gpu: bool = _setting(False, SWITCH, "refuse to run without GPUs")
+    fork: bool = _setting(True, SWITCH, "import torch once and fork, where that is safe")
+    num_machines: tuple[int, int] = _setting((1, 1), SPAN, "machines, or the fewest and the most")
+    machine_rank: int | None = _setting(None, INDEX, "this machine's place (default: the order of arrival)")
+    main_process_ip: str | None = _setting(None, HOST, "the address of machine 0")
+    main_process_port: int | None = _setting(None, PORT, "its port (default: 29500, or a free one on one machine)")
+    rdzv_backend: str = _setting("static", one_of("static", "c10d"), "with c10d, machines rank in order of arrival")
+    rdzv_id: str | None = _setting(None, NAME, "what tells this job's machines from others (default: the script)")
+    join_timeout: float | None = _setting(None, SECONDS, "how long to wait for machines (default: timeout)")
+    last_call_timeout: float = _setting(15.0, SECONDS, "how long to wait for more, once the fewest are there")
+    max_restarts: int = _setting(0, INDEX, "how often to start again after a failure")
+    grace_period: float | None = _setting(None, SECONDS, "time from SIGTERM to SIGKILL (default: no limit)")
+    stall_seconds: float = _setting(60.0, SECONDS, "after how long a wait to print where each process is")
+    log_dir: str | None = _setting(None, PATH, "a folder for each process's output")
+    tee: int = _setting(0, whole_number(0, 3), "label lines by process: 1 on stdout, 2 on stderr, 3 on both")
+    role: str = _setting("default", NAME, "the ROLE_NAME that torch's tools read")
 
 
-def resolve(arguments: Mapping[str, Any], flags: Mapping[str, Any] | None = None) -> Config:
-    """Decide each setting: default < environment < flags < arguments. `None` means not given."""
-    flags = environment.read_flags() if flags is None else flags
+S = TypeVar("S", bound=_Settings)
+
+
+def table(settings: type[_Settings]) -> dict[str, Field[Any]]:
+    return {setting.name: setting for setting in fields(settings) if setting.metadata}
+
+
+SETTINGS = table(Config)
+EVERY_SETTING = table(Launch) | SETTINGS
+
+
+def decide(settings: type[S], *layers: Layer) -> S:
+    """Give each setting its value from the last layer that has one. A bad value is refused in any layer."""
     values, sources = {}, {}
-    for name, setting in SETTINGS.items():
-        variable = f"PACELINE_{name.upper()}"
-        for source, value in (
-            (f"The environment variable {variable}", environment.read_variable(variable)),
-            (f"The flag --{name}", flags.get(name)),
-            (f"The argument {name}", arguments.get(name)),
-        ):
-            if value is not None:
-                values[name] = setting.metadata["kind"].read(value, source)
-                sources[name] = source
-    return Config(**values, sources=sources)
+    for name, setting in table(settings).items():
+        for value, source in (layer[name] for layer in layers if name in layer):
+            values[name], sources[name] = setting.metadata["kind"].read(value, source), source
+    return settings(**values, sources=sources)
+
+
+def show(value: Any) -> str:
+    """A setting's value as a user would write it."""
+    if isinstance(value, tuple):
+        return ":".join(map(str, dict.fromkeys(value)))
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def from_arguments(arguments: Mapping[str, Any]) -> Layer:
+    return {name: Given(value, f"The argument {name}") for name, value in arguments.items() if value is not None}
+
+
+def from_environment() -> Layer:
+    variables = {name: f"PACELINE_{name.upper()}" for name in EVERY_SETTING}
+    return {
+        name: Given(value, f"The environment variable {variable}")
+        for name, variable in variables.items()
+        if (value := environment.read_variable(variable)) is not None
+    }
+
+
+def resolve(arguments: Mapping[str, Any]) -> Config:
+    """Default < the launcher's file < environment < the launcher's flags < arguments. `None` means not given."""
+    file, flags = ({name: Given(*each) for name, each in layer.items()} for layer in environment.read_handed_down())
+    return decide(Config, file, from_environment(), flags, from_arguments(arguments))

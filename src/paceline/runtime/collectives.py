@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config.errors import PacelineError, require_same
-from paceline.config.settings import one_of
+from paceline.config.kinds import one_of
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.world import World
 from paceline.tensors import nested

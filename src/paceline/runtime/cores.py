@@ -5,12 +5,14 @@ import os
 from pathlib import Path
 
 
+def own_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def allowed_cores() -> list[list[int]]:
     """The physical cores that this process may run on, each as a list of its logical CPUs."""
-    if not hasattr(os, "sched_getaffinity"):
-        return [[cpu] for cpu in range(os.cpu_count() or 1)]
     cores: dict[str, list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
+    for cpu in own_cpus():
         siblings = _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings or str(cpu), []).append(cpu)
     return list(cores.values())

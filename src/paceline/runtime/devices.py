@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from paceline.config.environment import Placement
 from paceline.config.errors import PacelineError
+from paceline.config.placement import Placement
 
 
 def accelerator_count() -> int:
@@ -23,6 +23,8 @@ def choose_device(placement: Placement, cpu: bool) -> torch.device:
         return torch.device("cpu")
     if placement.size > 1 and not can_communicate(kind):
         raise PacelineError(f"{kind.type} cannot run several processes. Use one, or pass --cpu.")
+    if placement.scheduler and accelerator_count() == 1:
+        return torch.device(kind.type, 0)  # the scheduler shows each task its own, as with --gpus-per-task
     if placement.local_size > accelerator_count():
         raise PacelineError(
             f"{placement.local_size} processes on this machine need as many {kind.type} devices, "

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from paceline.runtime.world import World
 
+_MESSAGE_BYTES = 256 * 1024
+
 
 class SumOverProcesses(torch.autograd.Function):
     """A sum whose gradient is the sum of all processes' gradients. One that is not `real` adds nothing."""
@@ -16,8 +18,7 @@ class SumOverProcesses(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, world: World, real: bool) -> Tensor:
         ctx.world, ctx.real = world, real
         total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total if real else total.zero_(), group=world.group(total.device))
-        return total
+        return _sum(world, total if real else total.zero_())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -25,6 +26,18 @@ class SumOverProcesses(torch.autograd.Function):
 
 
 NODE_NAME = "SumOverProcessesBackward"
+
+
+def _sum(world: World, own: Tensor) -> Tensor:
+    """Only shared memory compares the calls itself. Elsewhere a message does, and carries a small tensor too."""
+    if world.transport(own.device) != "shm":
+        call = f"a sum of {own.dtype} {tuple(own.shape)} for BatchNorm or gather(grad=True)"
+        if own.is_cpu and 0 < own.nbytes * world.size <= _MESSAGE_BYTES:
+            parts = b"".join(world.exchange(call, own.view(-1).view(torch.uint8).numpy().tobytes()))
+            return torch.frombuffer(bytearray(parts), dtype=own.dtype).view(world.size, *own.shape).sum(0)
+        world.exchange(call, None)
+    dist.all_reduce(own, group=world.group(own.device))
+    return own
 
 
 def gather_rows(world: World, tensor: Tensor, rows: list[int], real: bool) -> Tensor:

@@ -11,11 +11,8 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing import resource_tracker
 from typing import Any
 
+from paceline.config.signals import INSISTING_SECONDS, STOP_SIGNALS, WARNINGS
 from paceline.runtime.exiting import before_exit, is_exiting
-
-_WARNINGS = [signal.SIGUSR1] if hasattr(signal, "SIGUSR1") else []
-STOP_SIGNALS = [signal.SIGTERM, *_WARNINGS]
-INSISTING_SECONDS = 5.0  # a scheduler and a launcher may each pass on one request, at about the same time
 
 
 class Shield:
@@ -27,7 +24,7 @@ class Shield:
     @contextmanager
     def starting_workers(self, context: Any) -> Iterator[None]:
         """A new worker inherits the signals blocked, and so is safe until it has set its handlers."""
-        if not (self.is_up.value and _WARNINGS):
+        if not (self.is_up.value and WARNINGS):
             yield
             return
         if context.get_start_method() != "fork":
@@ -40,7 +37,7 @@ class Shield:
 
     def protect_worker(self) -> None:
         signal.signal(signal.SIGTERM, self._end_unless_up)
-        for number in _WARNINGS:
+        for number in WARNINGS:
             signal.signal(number, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
@@ -64,7 +61,7 @@ class StopSignals:
         self._cleanup, self._pid = cleanup, os.getpid()
         self._earlier: dict[int, Any] = {}
         self._terminated_at: float | None = None
-        for number in _WARNINGS:
+        for number in WARNINGS:
             self._catch(number)
 
     def listen(self) -> None:

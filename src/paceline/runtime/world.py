@@ -6,9 +6,10 @@ import operator
 import os
 import pickle
 import secrets
+import socket
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,11 +17,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from paceline.config import internals
-from paceline.config.environment import Placement, loopback_only, read_placement
+from paceline.config import environment, internals
 from paceline.config.errors import PacelineError, require_same
+from paceline.config.placement import Placement, read_placement
 from paceline.config.settings import Config
-from paceline.runtime import exiting
+from paceline.config.sites import call_site
+from paceline.runtime import exiting, lifeline, store
+from paceline.runtime.cores import own_cpus, usable_core_count
 from paceline.runtime.devices import can_communicate, choose_device
 from paceline.runtime.generators import seed_generators
 from paceline.runtime.messages import all_gather_bytes
@@ -53,7 +56,7 @@ class World:
         self._timeout = timedelta(seconds=config.timeout)
         self._groups: dict[tuple[str, str], dist.ProcessGroup] = {}
         self._cpu_backend = "gloo" if config.transport == "gloo" else backend.register()
-        with loopback_only() if self.size == 1 else nullcontext():
+        with environment.patched(environment.LOOPBACK_ONLY if self.size == 1 else {}):
             if not dist.is_initialized():
                 self._start_default_group(device if can_communicate(device) else _CPU)
             self.host = self.group(_CPU)
@@ -69,13 +72,13 @@ class World:
 
     def private_group(self) -> Any:
         """A group for another thread's messages, which outlasts a script's `destroy_process_group`."""
-        store = dist.PrefixStore(self.exchange("a new group", secrets.token_hex(8))[0], internals.default_store())
-        return dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+        keys = dist.PrefixStore(self.exchange("a new group", secrets.token_hex(8))[0], internals.default_store())
+        return dist.ProcessGroupGloo(keys, self.rank, self.size, self._timeout)
 
     def transport(self, device: torch.device) -> str:
         if device.type != "cpu":
             return self._backend(device)
-        return backend.NAME if backend.is_shared_memory(self.host) else "gloo"
+        return backend.transport_of(self.host)
 
     def exchange(self, call: str, value: T) -> list[T]:
         """Every process's `value`, in rank order. All must name the same `call`."""
@@ -92,11 +95,13 @@ class World:
             own: tuple[str, Any, str | None] = (call, compute(), None)
         except PacelineError as error:
             own = (call, None, str(error))
-        received = all_gather_bytes(self.host if group is None else group, call, pickle.dumps(own))
+        group = self.host if group is None else group
+        received = all_gather_bytes(group, call, pickle.dumps(own))
         messages = [own if rank == self.rank else pickle.loads(data) for rank, data in enumerate(received)]
         if any(message[0] != call for message in messages):
+            sides = all_gather_bytes(group, "comparing call sites", pickle.dumps(f"{call} at {call_site()}"))
             advice = "Every process must make the same calls in the same order. Look for a branch that only some take."
-            require_same("what to do next", [message[0] for message in messages], advice)
+            require_same("what to do next", list(map(pickle.loads, sides)), advice)
         refusals = {rank: message[2] for rank, message in enumerate(messages) if message[2] is not None}
         if refusals:
             rank, refusal = next(iter(refusals.items()))
@@ -108,6 +113,14 @@ class World:
         if self.size > 1:
             state = self.exchange(call, self.streams.shared_state() if self.rank == 0 else {})[0]
             self.streams.set_shared_state(state)
+
+    def share_cores(self) -> None:
+        """Do for a scheduler's tasks what a launcher would: each takes its share of the cores that they all may use."""
+        if self.placement.scheduler:
+            own = (socket.gethostname(), own_cpus())
+            sharers = self.exchange("Accelerator()", own).count(own)
+            if not environment.read_variable("OMP_NUM_THREADS"):
+                torch.set_num_threads(min(torch.get_num_threads(), max(usable_core_count() // sharers, 1)))
 
     def should_stop(self) -> bool:
         signals = self.signals
@@ -152,19 +165,15 @@ class World:
         return self._cpu_backend if device.type == "cpu" else dist.get_default_backend_for_device(device)
 
     def _start_default_group(self, device: torch.device) -> None:
-        store: dist.Store
-        if self.size == 1:
-            store = dist.HashStore()
-        else:
-            store, _, _ = next(dist.rendezvous("env://", self.rank, self.size, timeout=self._timeout))
-            store.set_timeout(self._timeout)
+        keys, variables = (dist.HashStore(), {}) if self.size == 1 else store.connect(self.placement, self._timeout)
+        self.cleanup.enter_context(environment.patched(variables))
         name = self._backend(device)
         # The launcher's store outlives a group, and its old keys would mislead a new one.
         prefix = f"paceline/{self.placement.restarts}"
-        generation = store.add(f"{prefix}/joins/{self.rank}", 1)
+        generation = keys.add(f"{prefix}/joins/{self.rank}", 1)
         dist.init_process_group(
             name if device.type == "cpu" else f"cpu:gloo,{device.type}:{name}",
-            store=dist.PrefixStore(f"{prefix}/{generation}", store),
+            store=dist.PrefixStore(f"{prefix}/{generation}", keys),
             rank=self.rank,
             world_size=self.size,
             timeout=self._timeout,
@@ -183,10 +192,13 @@ def join(config: Config) -> tuple[World, torch.device]:
         placement = replace(placement, rank=dist.get_rank(), size=dist.get_world_size())
     device = choose_device(placement, config.cpu)
     is_new = _current is None
+    if "timeout" in config.sources:
+        lifeline.tell("timeout", seconds=config.timeout)
     _current = _current or World(placement, device, config)
     _current.adopt(device, config)
     if is_new:
         _current.share_randomness("Accelerator()")
+        _current.share_cores()
     return _current, device
 
 

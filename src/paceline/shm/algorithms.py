@@ -91,6 +91,11 @@ def all_gather_bytes(channel: Channel, call: bytes, data: bytes) -> list[bytes]:
         rest = rest[room:]
 
 
+def divide(total: Tensor, count: int) -> None:
+    whole = not (total.is_floating_point() or total.is_complex())
+    total.div_(count, rounding_mode="trunc" if whole else None)
+
+
 def _pieces(channel: Channel, tensor: Tensor) -> Sequence[Tensor]:
     if tensor.nbytes <= channel.slot_bytes:
         return (tensor,)
@@ -106,5 +111,4 @@ def _reduce_into(result: Tensor, parts: Sequence[Tensor], op: str) -> None:
     for part in parts[2:]:
         combine(result, part, out=result)
     if op == "avg":
-        whole = not (result.is_floating_point() or result.is_complex())
-        result.div_(len(parts), rounding_mode="trunc" if whole else None)
+        divide(result, len(parts))

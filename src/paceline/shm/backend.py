@@ -1,19 +1,28 @@
-"""Registers the `shm` backend: shared memory for a group whose members can all attach, and gloo otherwise."""
+"""Registers the `shm` backend: shared memory among the members of a group that can attach, and gloo between them."""
 
+import os
 import sys
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch.distributed as dist
 
+from paceline.config.errors import ranks_by_side
+
 if TYPE_CHECKING:
-    from paceline.shm.group import SharedMemoryGroup
+    from paceline.shm.base import ChannelGroup
 
 NAME = "shm"
 
 
-def is_shared_memory(group: dist.ProcessGroup) -> TypeGuard["SharedMemoryGroup"]:
+def is_ours(group: dist.ProcessGroup) -> TypeGuard["ChannelGroup"]:
     return hasattr(group, "channel")
+
+
+def transport_of(group: dist.ProcessGroup) -> str:
+    return group.transport if is_ours(group) else "gloo"
 
 
 def register() -> str:
@@ -29,21 +38,36 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     from paceline.shm.channel import Channel, segment_bytes
     from paceline.shm.group import SharedMemoryGroup
     from paceline.shm.segment import Segment
+    from paceline.shm.tiered import TieredGroup
+
+    def from_all(topic: str, own: str) -> list[str]:
+        store.set(f"{topic}/{rank}", own)
+        return [value.decode() for value in store.multi_get([f"{topic}/{peer}" for peer in range(size)])]
 
     gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
-    channel = None
-    try:
-        segment = Segment.create(segment_bytes(size)) if rank == 0 else Segment.attach(_read(store, "address"))
-        channel = Channel(segment, rank, size, timeout.total_seconds())
-    except OSError:
-        pass  # another host or container; all learn of it below
-    if rank == 0:
-        store.set("address", segment.address if channel else "none /")
-    store.set(f"attached/{rank}", "yes" if channel else "no")
-    attached = all(_read(store, f"attached/{peer}") == "yes" for peer in range(size))
+    hosts = list(ranks_by_side(dict(enumerate(from_all("host", _host_key())))).values())
+    here = next(ranks for ranks in hosts if rank in ranks)
+    leads, channel = rank == here[0], None
+    with suppress(OSError):  # such as another user's process; all learn of it below
+        address = None if leads else store.get(f"address/{here[0]}").decode()
+        segment = Segment.create(segment_bytes(len(here))) if address is None else Segment.attach(address)
+        channel = Channel(segment, here, rank, timeout.total_seconds())
+    if leads:
+        store.set(f"address/{rank}", segment.address if channel else "none /")
+    group = gloo
+    if "no" not in from_all("attached", "yes" if channel else "no") and channel:
+        if len(hosts) == 1:
+            group = SharedMemoryGroup(channel, store, gloo)
+        elif len(hosts) < size:
+            group = TieredGroup(channel, store, gloo, hosts, timeout)
     gloo.barrier().wait()  # the store may live in a process that ends as soon as it is done here
-    return SharedMemoryGroup(channel, store, gloo) if channel and attached else gloo
+    return group
 
 
-def _read(store: dist.Store, key: str) -> str:
-    return store.get(key).decode()
+def _host_key() -> str:
+    """Equal for processes that can see each other in `/proc`, and have no network between them."""
+    try:
+        spaces = [Path(f"/proc/self/ns/{name}").readlink() for name in ("pid", "net")]
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {spaces}"
+    except OSError:  # a sandbox may hide them; attaching is the proof in any case
+        return os.uname().nodename

@@ -17,11 +17,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from paceline.config.errors import PacelineError, disagreement, name_processes
+from paceline.config.errors import PacelineError, PeerLostError, disagreement, name_processes
+from paceline.config.sites import call_site
 from paceline.shm import semaphore
 from paceline.shm.segment import Segment
 
 _CALL_BYTES = 128
+_SITE_BYTES = 1024
 _FAILURE_BYTES = 4096
 _PROGRESS = struct.Struct("q56x")  # a cache line for each process
 _NAP_SECONDS = 0.05
@@ -56,9 +58,18 @@ def label(call: str) -> bytes:
     return text.ljust(_CALL_BYTES)
 
 
+def _text(padded: bytes | memoryview) -> str:
+    return str(padded, "utf-8", "replace").strip()
+
+
 class Channel:
-    def __init__(self, segment: Segment, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
+    """Joins the `members` of a group that are on one host. Its own `rank` and `size` count only those."""
+
+    def __init__(self, segment: Segment, members: list[int], member: int, timeout: float) -> None:
+        rank, size = members.index(member), len(members)
+        self.members, self.rank, self.size, self.timeout = members, rank, size, timeout
+        self.site: str | None = None
+        """Where the running call was made, if that was on another thread."""
         self.slot_bytes = _slot_bytes(size)
         self._segment, self._memory = segment, segment.memory
         self._round = 0
@@ -107,17 +118,13 @@ class Channel:
                 self._sleep_on(own, call)
         made = memory[calls : calls + self.size * _CALL_BYTES]
         if made != call * self.size:
-            sides = (made[at : at + _CALL_BYTES].decode().strip() for at in range(0, len(made), _CALL_BYTES))
-            raise disagreement(
-                "a collective call",
-                dict(enumerate(sides)),
-                "Every process must make the same calls in the same order, with equal shapes and dtypes.",
-            )
+            raise self._mismatch(made)
 
     def fail(self, error: BaseException) -> None:
         """Make every later round raise, on every process: after a broken one, nobody knows where the rest are."""
         if not self._memory[0]:
-            text = str(error) if isinstance(error, PacelineError) else f"Process {self.rank} raised {error!r}."
+            own = self.members[self.rank]
+            text = str(error) if isinstance(error, PacelineError) else f"Process {own} raised {error!r}."
             self._memory[1:_FAILURE_BYTES] = text.encode()[: _FAILURE_BYTES - 1].ljust(_FAILURE_BYTES - 1)
             self._memory[0] = 1
 
@@ -125,27 +132,41 @@ class Channel:
         self._views.cache_clear()
         self._segment.close()
 
+    def _mismatch(self, made: bytes) -> PacelineError:
+        """All have seen it in the same round, so one more can carry the call sites, which no other pays for."""
+        slots = self.raw_slots()
+        site = (self.site or call_site()).encode(errors="replace")
+        slots[self.rank][:_SITE_BYTES] = site[:_SITE_BYTES].ljust(_SITE_BYTES)
+        self.meet(label("comparing call sites"))
+        calls = (made[at : at + _CALL_BYTES] for at in range(0, len(made), _CALL_BYTES))
+        sides = (f"{_text(call)} at {_text(slot[:_SITE_BYTES])}" for call, slot in zip(calls, slots, strict=True))
+        return disagreement(
+            "a collective call",
+            dict(zip(self.members, sides, strict=True)),
+            "Every process must make the same calls in the same order, with equal shapes and dtypes.",
+        )
+
     def _recorded_failure(self) -> PacelineError:
-        return PacelineError(self._memory[1:_FAILURE_BYTES].decode(errors="replace").strip())
+        return PeerLostError(_text(self._memory[1:_FAILURE_BYTES]))
 
     def _sleep_on(self, own: semaphore.Semaphore, call: bytes) -> None:
         deadline = time.monotonic() + self.timeout
         while not own.take_within(_NAP_SECONDS):
             if self._memory[0]:
                 raise self._recorded_failure()
-            waiting = f"while process {self.rank} waited in {call.decode().strip()}"
             gone = [rank for rank in self._absent() if not self._segment.is_claimed(rank)]
             # Looked up again, since a process may arrive and then end in good order between the two checks.
             if gone := [rank for rank in self._absent() if rank in gone]:
-                raise PacelineError(
-                    f"{name_processes(gone).capitalize()} ended {waiting}. "
-                    "If it failed, its own error is the cause; if not, it skipped a call that all must make."
-                )
+                advice = "If it failed, its own error is the cause; if not, it skipped a call that all must make."
+                raise self._lost(gone, "ended", call, advice)
             if time.monotonic() > deadline and (late := list(self._absent())):
-                raise PacelineError(
-                    f"{name_processes(late).capitalize()} did not come within {self.timeout:g} s {waiting}. "
-                    "Every process must make this call; if one is only slow, raise `timeout`."
-                )
+                advice = "Every process must make this call; if one is only slow, raise `timeout`."
+                raise self._lost(late, f"did not come within {self.timeout:g} s", call, advice)
+
+    def _lost(self, ranks: list[int], event: str, call: bytes, advice: str) -> PacelineError:
+        who = name_processes([self.members[rank] for rank in ranks]).capitalize()
+        where = f"{_text(call)} at {self.site or call_site()}"
+        return PeerLostError(f"{who} {event} while process {self.members[self.rank]} waited in {where}. {advice}")
 
     def _absent(self) -> Iterator[int]:
         for rank in range(self.size):

@@ -1,76 +1,49 @@
-"""The `torch.distributed` face of the shared-memory transport."""
+"""The `torch.distributed` face of the shared-memory transport, for a group on one host."""
 
 # torch declares these methods with overloads and argument names that differ from release to release.
 # mypy: disable-error-code="override, assignment"
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.shm import algorithms
-from paceline.shm.channel import Channel, label
-from paceline.shm.queue import Queue, Work
-
-_SUM = dist.ReduceOp.SUM
+from paceline.shm.base import ChannelGroup, describe, flattened, listed, reduction, write_back
+from paceline.shm.queue import Work
 
 
-class SharedMemoryGroup(dist.ProcessGroup):
+class SharedMemoryGroup(ChannelGroup):
     """All-reduce, all-gather, reduce-scatter, broadcast and barrier in shared memory; gloo for the rest."""
 
-    def __init__(self, channel: Channel, store: dist.Store, gloo: Any) -> None:
-        super().__init__(channel.rank, channel.size)  # type: ignore[call-arg]
-        self._store, self._gloo = store, gloo
-        internals.attach_gloo(self, gloo)
-        self.channel = channel
-        self._queue = Queue(channel)
-        self._done = Work([], None)  # nobody reads a blocking call's outputs from its handle
-
-    def getBackendName(self) -> str:
-        return "shm"
-
-    def get_group_store(self) -> dist.Store:
-        return self._store
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.channel.timeout = timeout.total_seconds()
-        super().set_timeout(timeout)
-
-    def shutdown(self) -> None:
-        self._queue.close()
-        self.channel.close()
-        super().shutdown()
+    transport = "shm"
 
     def all_gather_bytes(self, name: str, data: bytes) -> list[bytes]:
-        """Every process's bytes, of any length. `name` is what the others see if they are in another call."""
-        return self._queue.run(algorithms.all_gather_bytes, self.channel, _describe(name), data)
+        return self._queue.run(algorithms.all_gather_bytes, self.channel, describe(name), data)
 
     def barrier(self, opts: Any = None, **_: Any) -> Work:
-        return self._start(opts, [], self.channel.meet, _describe("barrier"))
+        return self._start(opts, [], self.channel.meet, describe("barrier"))
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:
-        tensors, op = _listed(tensors), _reduction(opts)
+        tensors, op = listed(tensors), reduction(opts)
         if len(tensors) != 1 or tensors[0].is_sparse or op not in algorithms.REDUCTIONS:
             self._announce(f"all_reduce({op}) on gloo", tensors, opts)
             return self._gloo.allreduce(tensors, opts or dist.AllreduceOptions())
         return self._start(opts, tensors, self._all_reduce, tensors[0], op)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return self._start_each(partial(self._all_reduce, op=_reduction(opts)), [tensors], opts)
+        return self._start_each(partial(self._all_reduce, op=reduction(opts)), [tensors], opts)
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         root = opts if isinstance(opts, int) else opts.rootRank
-        return self._start_each(partial(self._broadcast, root=root), [_listed(tensors)], opts)
+        return self._start_each(partial(self._broadcast, root=root), [listed(tensors)], opts)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         lists = [outputs] if isinstance(inputs, Tensor) else outputs
-        return self._start_each(self._all_gather, [lists, _listed(inputs)], opts)
+        return self._start_each(self._all_gather, [lists, listed(inputs)], opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._start_each(self._all_gather, [[output], [input]], opts)
@@ -80,8 +53,8 @@ class SharedMemoryGroup(dist.ProcessGroup):
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         lists = [inputs] if isinstance(outputs, Tensor) else inputs
-        scatter = partial(self._reduce_scatter, op=_reduction(opts))
-        return self._start_each(scatter, [_listed(outputs), lists], opts)
+        scatter = partial(self._reduce_scatter, op=reduction(opts))
+        return self._start_each(scatter, [listed(outputs), lists], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter([output], [input], opts)
@@ -99,7 +72,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
     # `super()` would enter it holding the GIL, which its threads need to free tensors, and could deadlock.
 
     def reduce(self, tensors: Any, opts: Any) -> Any:
-        self._announce(f"reduce({_reduction(opts)}) to {opts.rootRank}", tensors, opts)
+        self._announce(f"reduce({reduction(opts)}) to {opts.rootRank}", tensors, opts)
         return self._gloo.reduce(tensors, opts)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> Any:
@@ -122,34 +95,27 @@ class SharedMemoryGroup(dist.ProcessGroup):
 
     def _announce(self, name: str, tensors: Sequence[Tensor], opts: Any) -> None:
         like = (tensors[0].dtype, *(tensor.shape for tensor in tensors)) if tensors else ()
-        self._start(opts, [], self.channel.meet, _describe(name, *like))
-
-    def _start(self, opts: Any, outputs: list[Tensor], collective: Callable[..., None], *arguments: Any) -> Work:
-        is_async = getattr(opts, "asyncOp", None)  # direct callers may pass no options, and read the handle
-        if is_async:
-            return self._queue.start(outputs, collective, *arguments)
-        self._queue.run(collective, *arguments)
-        return Work(outputs, None) if is_async is None else self._done
+        self._start(opts, [], self.channel.meet, describe(name, *like))
 
     def _start_each(self, collective: Callable[..., None], columns: list[list[Any]], opts: Any) -> Work:
         def run_all() -> None:
             for arguments in zip(*columns, strict=True):
                 collective(*arguments)
 
-        return self._start(opts, [tensor for item in columns[0] for tensor in _listed(item)], run_all)
+        return self._start(opts, [tensor for item in columns[0] for tensor in listed(item)], run_all)
 
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
-        flat = _flat(tensor)
-        algorithms.all_reduce(self.channel, _describe(f"all_reduce({op})", tensor.dtype, tensor.shape), flat, op)
-        _write_back(tensor, flat)
+        flat = flattened(tensor)
+        algorithms.all_reduce(self.channel, describe(f"all_reduce({op})", tensor.dtype, tensor.shape), flat, op)
+        write_back(tensor, flat)
 
     def _broadcast(self, tensor: Tensor, root: int) -> None:
         if not 0 <= root < self.channel.size:
             raise PacelineError(f"broadcast got source {root} in a group of {self.channel.size} processes.")
-        flat = _flat(tensor)
-        call = _describe(f"broadcast from {root}", tensor.dtype, tensor.shape)
+        flat = flattened(tensor)
+        call = describe(f"broadcast from {root}", tensor.dtype, tensor.shape)
         algorithms.broadcast(self.channel, call, flat, root)
-        _write_back(tensor, flat)
+        write_back(tensor, flat)
 
     def _all_gather(self, outputs: Tensor | list[Tensor], own: Tensor) -> None:
         flats, parts = self._parts("all_gather", outputs, own)
@@ -158,21 +124,21 @@ class SharedMemoryGroup(dist.ProcessGroup):
                 f"all_gather on process {self.channel.rank} got an input of {own.numel()} elements and outputs "
                 f"of {[part.numel() for part in parts]}. They must be equal; `accelerator.gather` needs no such rule."
             )
-        algorithms.all_gather(self.channel, _describe("all_gather", own.dtype, own.shape), parts, _flat(own))
-        for output, flat in zip(_listed(outputs), flats, strict=True):
-            _write_back(output, flat)
+        algorithms.all_gather(self.channel, describe("all_gather", own.dtype, own.shape), parts, flattened(own))
+        for output, flat in zip(listed(outputs), flats, strict=True):
+            write_back(output, flat)
 
     def _reduce_scatter(self, output: Tensor, inputs: Tensor | list[Tensor], op: str) -> None:
         _, parts = self._parts("reduce_scatter", inputs, output)
-        call = _describe(f"reduce_scatter({op})", output.dtype, *(tensor.shape for tensor in _listed(inputs)))
-        flat = _flat(output)
+        call = describe(f"reduce_scatter({op})", output.dtype, *(tensor.shape for tensor in listed(inputs)))
+        flat = flattened(output)
         algorithms.reduce_scatter(self.channel, call, flat, parts, op)
-        _write_back(output, flat)
+        write_back(output, flat)
 
     def _parts(self, name: str, whole: Tensor | list[Tensor], own: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Flatten the side of a call that has a part for each process, as one tensor or as a list."""
         rank, size = self.channel.rank, self.channel.size
-        flats = [_flat(tensor) for tensor in _listed(whole)]
+        flats = [flattened(tensor) for tensor in listed(whole)]
         single = isinstance(whole, Tensor)
         parts = list(flats[0].tensor_split(size)) if single else flats
         if (
@@ -187,29 +153,3 @@ class SharedMemoryGroup(dist.ProcessGroup):
                 f"but got {given}."
             )
         return flats, parts
-
-
-@lru_cache(maxsize=4096)
-def _describe(name: str, dtype: torch.dtype | None = None, *shapes: torch.Size) -> bytes:
-    return label(f"{name} of {dtype} {' '.join(str(tuple(shape)) for shape in shapes)}" if shapes else name)
-
-
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    return tensors if isinstance(tensors, list) else [tensors]
-
-
-def _reduction(opts: Any) -> str:
-    """The reduction's name, from an options object or from the bare operation that direct callers pass."""
-    op = getattr(opts, "reduceOp", opts)
-    return "sum" if op is None or op == _SUM else str(getattr(op, "op", op).name).lower()
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    """The tensor in one dimension, unseen by autograd: a view where possible, otherwise a copy."""
-    data = tensor.data
-    return data if data.ndim == 1 and data.is_contiguous() else data.contiguous().view(-1)
-
-
-def _write_back(tensor: Tensor, flat: Tensor) -> None:
-    if not tensor.is_contiguous():
-        tensor.data.copy_(flat.view(tensor.shape))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config.errors import PacelineError
+from paceline.config.sites import call_site
 from paceline.shm.channel import Channel
 
 T = TypeVar("T")
@@ -68,7 +69,7 @@ class Queue:
         return self._run(collective, arguments)
 
     def start(self, outputs: list[Tensor], collective: Callable[..., None], *arguments: Any) -> Work:
-        self._latest = self._thread.submit(self._run_in_background, collective, arguments)
+        self._latest = self._thread.submit(self._run_in_background, collective, arguments, call_site())
         return Work(outputs, self._latest)
 
     def close(self) -> None:
@@ -81,6 +82,10 @@ class Queue:
             self._channel.fail(error)
             raise
 
-    def _run_in_background(self, collective: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        with torch.inference_mode():  # the caller may have been in it, and a thread does not inherit that
-            self._run(collective, arguments)
+    def _run_in_background(self, collective: Callable[..., None], arguments: tuple[Any, ...], site: str) -> None:
+        self._channel.site = site
+        try:
+            with torch.inference_mode():  # the caller may have been in it, and a thread does not inherit that
+                self._run(collective, arguments)
+        finally:
+            self._channel.site = None

@@ -16,7 +16,7 @@ from paceline.checkpoint.memory import without_collections
 from paceline.checkpoint.reading import opened
 from paceline.checkpoint.series import Series
 from paceline.checkpoint.storage import Folder, failing_as, folder_at
-from paceline.config import settings
+from paceline.config import kinds
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
 from paceline.runtime import stateful
@@ -27,7 +27,7 @@ from paceline.training.engine import Engine
 from paceline.training.prepare import Preparer
 from paceline.training.scheduler import PreparedScheduler
 
-_KIND = settings.one_of(*KINDS)
+_KIND = kinds.one_of(*KINDS)
 
 
 class Checkpoints:
@@ -101,7 +101,7 @@ class Checkpoints:
         def write() -> None:
             if not isinstance(model, nn.Module):
                 raise PacelineError(f"save_model needs a model, but got {type(model).__name__}.")
-            folder, most_bytes = folder_at(path), settings.BYTES.read(max_shard_size, "max_shard_size")
+            folder, most_bytes = folder_at(path), kinds.BYTES.read(max_shard_size, "max_shard_size")
             if self._world.rank == 0:
                 with failing_as(f"Could not save the model in {folder}"):
                     export.write_model(

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from paceline.config import environment, settings
+from paceline.config import environment, kinds
 from paceline.config.errors import PacelineError, name_processes
-from paceline.launch import store
+from paceline.config.placement import LOOPBACK
+from paceline.runtime import network, store
 
 T = TypeVar("T")
 
@@ -74,19 +75,19 @@ def run(
 
     `fn` makes its own `Accelerator`, as a script would. If it raises, the first error is raised here.
     """
-    size = settings.COUNT.read(num_processes, "num_processes")
-    timeout = settings.SECONDS.read(timeout, "timeout")
+    size = kinds.COUNT.read(num_processes, "num_processes")
+    timeout = kinds.SECONDS.read(timeout, "timeout")
     try:
         call = cloudpickle.dumps((fn, tuple(args), dict(kwargs or {})))
     except (pickle.PicklingError, TypeError) as error:
         raise PacelineError(f"The function or its arguments cannot be sent to another process: {error}") from error
-    server = store.serve_on_loopback(timeout)
-    variables = environment.for_test_workers(size, store.HOST, server.port)
+    server = store.serve(network.listen(LOOPBACK))
+    variables = job_variables(size, server.port)
     workers = [_take_worker(variables) for _ in range(size)]
     outcomes: dict[int, Outcome | None] = {}
     try:
         for rank, worker in enumerate(workers):
-            ranked = variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            ranked = variables | environment.for_process(rank, rank)
             worker.connection.send(Job(ranked, Path.cwd(), sys.path, call))
         _collect(workers, outcomes, timeout)
     finally:
@@ -97,6 +98,17 @@ def run(
                 _idle.append(worker)
     _raise_first_failure(workers, outcomes, timeout)
     return [pickle.loads(outcome.value) for _, outcome in sorted(outcomes.items()) if outcome]
+
+
+def job_variables(size: int, port: int) -> dict[str, str]:
+    """All variables for a worker whose store is at `port`, but for its rank."""
+    return (
+        {"OMP_NUM_THREADS": "1"}
+        | environment.read_all()
+        | environment.hand_down({}, {})
+        | environment.LOOPBACK_ONLY
+        | environment.for_job(size, size, LOOPBACK, port)
+    )
 
 
 def _take_worker(variables: Mapping[str, str]) -> _Worker:

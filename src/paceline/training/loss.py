@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 
 from paceline.config import internals
 from paceline.config.errors import PacelineError
-from paceline.config.settings import one_of
+from paceline.config.kinds import one_of
 from paceline.data.loops import Loops
 from paceline.training.provenance import Provenance, trace
 from paceline.training.terms import Term, read_terms, softmax_under

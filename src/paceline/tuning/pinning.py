@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from paceline.config.errors import PacelineError
 from paceline.runtime.cores import allowed_cores, usable_core_count
 from paceline.runtime.world import World
 
@@ -31,6 +32,19 @@ def pin(world: World) -> None:
             undo = world.cleanup.enter_context(claims.pop_all())
             # Loader workers are there to run beside the trainer, so they get all of the job's cores back.
             os.register_at_fork(after_in_child=undo.close)
+
+
+def pin_near(world: World, device: torch.device) -> None:
+    """Keep this process, and its loader workers, on the cores that share a memory node with its GPU."""
+    try:
+        card = torch.get_device_module(device).get_device_properties(device)
+        slot = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        mask = int(Path("/sys/bus/pci/devices", slot, "local_cpus").read_text().replace(",", ""), 16)
+    except (AttributeError, OSError) as error:
+        raise PacelineError(f"enable_cpu_affinity is on, but the cores near {device} are unknown: {error}") from None
+    before = os.sched_getaffinity(0)
+    _set_affinity({cpu for cpu in before if mask >> cpu & 1} or before)
+    world.cleanup.callback(_set_affinity, before)
 
 
 def _claim(cpu: int, claims: ExitStack) -> bool:

@@ -1,0 +1,208 @@
+"""Accelerate's flags and config keys, and what each means here."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from paceline.config.errors import PacelineError, suggest
+from paceline.config.kinds import SWITCH, one_of, word
+from paceline.config.settings import EVERY_SETTING, Given, Layer
+
+
+class _Feature(NamedTuple):
+    """Something that Paceline lacks. Its `details` mean nothing until one of its `switches` is on."""
+
+    title: str
+    switches: list[str]
+    details: list[str]
+    advice: str = "Turn it off or remove it."
+
+
+def _names(text: str, prefix: str = "") -> list[str]:
+    return [prefix + name for name in text.split()]
+
+
+_FSDP = _Feature(
+    "FSDP",
+    ["use_fsdp"],
+    _names(
+        """version offload_params min_num_params sharding_strategy reshard_after_forward auto_wrap_policy
+        transformer_layer_cls_to_wrap backward_prefetch backward_prefetch_policy state_dict_type forward_prefetch
+        use_orig_params cpu_ram_efficient_loading sync_module_states activation_checkpointing
+        activation_checkpointing_offload ignored_modules""",
+        "fsdp_",
+    ),
+)
+_DEEPSPEED = _Feature(
+    "DeepSpeed",
+    ["use_deepspeed"],
+    _names(
+        """zero_stage offload_optimizer_device offload_param_device offload_optimizer_nvme_path
+        offload_param_nvme_path gradient_clipping zero3_init_flag zero3_save_16bit_model"""
+    )
+    + _names("config_file hostfile exclusion_filter inclusion_filter multinode_launcher", "deepspeed_")
+    + ["deepspeed_moe_layer_cls_names"],
+)
+_PARALLELISM = _Feature(
+    "tensor, context or sharded parallelism",
+    ["use_parallelism_config"],
+    _names(
+        """dp_replicate_size dp_shard_size tp_size cp_size cp_backend cp_comm_strategy sp_size sp_backend
+        sp_seq_length sp_seq_length_is_variable sp_attn_implementation""",
+        "parallelism_config_",
+    ),
+)
+_DYNAMO = _Feature(
+    "compiling from the launcher",
+    ["dynamo_backend"],
+    _names("mode use_fullgraph use_dynamic use_regional_compilation", "dynamo_"),
+    "Remove it, and call torch.compile in the script.",
+)
+_FP8 = _Feature(
+    "fp8",
+    [],
+    _names(
+        """backend use_autocast_during_eval margin interval format amax_history_len amax_history_length
+        amax_compute_algo amax_compute_algorithm override_linear_precision enable_fsdp_float8_all_gather
+        pad_inner_dim opt_level""",
+        "fp8_",
+    ),
+)
+_MEGATRON = _Feature(
+    "Megatron-LM",
+    ["use_megatron_lm"],
+    _names(
+        """tp_degree use_custom_fsdp no_load_optim eod_mask_loss overlap_cpu_optimizer_d2h_h2d no_save_optim
+        optimizer_cpu_offload use_precision_aware_optimizer decoder_last_pipeline_num_layers pp_degree
+        num_micro_batches sequence_parallelism recompute_activations use_distributed_optimizer gradient_clipping
+        recompute_granularity recompute_method recompute_num_layers attention_backend expert_model_parallel_size
+        context_parallel_size attention_dropout hidden_dropout attention_softmax_in_fp32
+        expert_tensor_parallel_size calculate_per_token_loss use_rotary_position_embeddings""",
+        "megatron_lm_",
+    ),
+)
+_TPU = _Feature(
+    "a TPU",
+    _names("tpu tpu_cluster tpu_use_cluster"),
+    _names("tpu_use_sudo downcast_bf16 vm env tpu_name tpu_zone tpu_vm tpu_env command_file commands"),
+)
+_SAGEMAKER = _Feature(
+    "Amazon SageMaker",
+    ["use_sagemaker"],
+    _names(
+        """aws_access_key_id aws_secret_access_key base_job_name ec2_instance_type iam_role_name image_uri profile
+        py_version pytorch_version region sagemaker_inputs_file sagemaker_metrics_file transformers_version"""
+    ),
+)
+_MPIRUN = _Feature(
+    "starting mpirun from the launcher",
+    ["mpirun_hostfile"],
+    ["mpirun_ccl"],
+    "Remove it, and run `mpirun --hostfile FILE python SCRIPT`.",
+)
+_FEATURES = [_FSDP, _DEEPSPEED, _PARALLELISM, _DYNAMO, _FP8, _MEGATRON, _TPU, _SAGEMAKER, _MPIRUN]
+_FEATURE_OF = {name: feature for feature in _FEATURES for name in feature.switches + feature.details}
+
+# What Paceline always does, or has no need to be told.
+_NEEDLESS = _names("debug same_network monitor_interval main_training_function no_tpu_cluster")
+_OFF = {"", "[]", "0", "false", "no", "none", "off"}
+
+_DISTRIBUTED_TYPES: dict[str, dict[str, Any]] = {
+    "no": {},
+    "multi_cpu": {"cpu": True},
+    **{name: {"multi_gpu": True} for name in _names("gpu npu mlu sdaa musa xpu hpu neuron", "multi_")},
+    "deepspeed": {"use_deepspeed": True},
+    "fsdp": {"use_fsdp": True},
+    "xla": {"tpu": True},
+    "tpu": {"tpu": True},
+    "megatron_lm": {"use_megatron_lm": True},
+    "data_parallel": {"use_sagemaker": True},
+    "model_parallel": {"use_sagemaker": True},
+}
+_RENDEZVOUS_KEYS = {"timeout": "join_timeout", "join_timeout": "join_timeout", "last_call_timeout": "last_call_timeout"}
+
+
+def _rendezvous(value: Any, source: str) -> dict[str, Any]:
+    pairs = [part.partition("=") for part in word(value).split(",") if part.strip()]
+    for key, _, _ in pairs:
+        if key.strip() not in _RENDEZVOUS_KEYS:
+            raise PacelineError(f"{source} has {key!r}, but may only have {', '.join(_RENDEZVOUS_KEYS)}.")
+    return {_RENDEZVOUS_KEYS[key.strip()]: number for key, _, number in pairs}
+
+
+_TRANSLATIONS: dict[str, Callable[[Any, str], dict[str, Any]]] = {
+    "distributed_type": lambda *given: _DISTRIBUTED_TYPES[one_of(*_DISTRIBUTED_TYPES).read(*given)],
+    "compute_environment": lambda *given: {
+        "use_sagemaker": one_of("local_machine", "amazon_sagemaker").read(*given) != "local_machine"
+    },
+    "use_cpu": lambda *given: {"cpu": True} if SWITCH.read(*given) else {},
+    "fp16": lambda *given: {"mixed_precision": "fp16"} if SWITCH.read(*given) else {},
+    "rdzv_conf": _rendezvous,
+}
+
+
+def _section(feature: _Feature, prefix: str = "") -> dict[str, str]:
+    names = feature.switches + feature.details
+    return {name.removeprefix(prefix): name for name in names} | {name: name for name in names}
+
+
+SECTIONS = {
+    "fsdp_config": _section(_FSDP, "fsdp_"),
+    "deepspeed_config": _section(_DEEPSPEED) | {"gradient_accumulation_steps": "deepspeed_accumulation_steps"},
+    "parallelism_config": _section(_PARALLELISM, "parallelism_config_"),
+    "dynamo_config": _section(_DYNAMO, "dynamo_"),
+    "fp8_config": _section(_FP8, "fp8_"),
+    "megatron_lm_config": _section(_MEGATRON),
+    "mpirun_config": _section(_MPIRUN),
+    "ipex_config": {"ipex": "ipex", "use_xpu": "use_xpu"},
+}
+"""For each section of a file, its keys and the flags that they stand for."""
+
+_SECTIONED = {name for section in SECTIONS.values() for name in section.values()} - {"dynamo_backend"}
+FILE_KEYS = [*EVERY_SETTING, *_TRANSLATIONS, *SECTIONS, *_NEEDLESS, *sorted(_FEATURE_OF.keys() - _SECTIONED)]
+FLAGS = ["rdzv_conf", *_NEEDLESS, *_FEATURE_OF]
+"""The flags that are Accelerate's alone."""
+
+BARE_FLAGS = _names(
+    """debug same_network use_deepspeed use_fsdp use_parallelism_config use_megatron_lm tpu tpu_cluster no_tpu_cluster
+    tpu_use_sudo downcast_bf16 dynamo_use_fullgraph dynamo_use_dynamic dynamo_use_regional_compilation"""
+)
+"""Those of them that take no value."""
+
+
+def from_file(entries: Layer) -> Layer:
+    """A file's entries as Paceline's settings. Accelerate leaves the details of what is off in its files."""
+    return dict(_translated(entries))
+
+
+def from_flags(flags: Layer) -> Layer:
+    """Flags as Paceline's settings. Whoever types a detail expects it to have an effect."""
+    for name, given in flags.items():
+        if name not in EVERY_SETTING and name not in FLAGS:
+            raise PacelineError(f"{given.source} is unknown.{suggest(name, [*EVERY_SETTING, *FLAGS])}")
+        if name in _FEATURE_OF and _is_on(name, given) and (name, word(given.value)) != ("dynamo_mode", "default"):
+            raise _refusal(name, given)
+    return dict(_translated(flags))
+
+
+def refuse_what_is_lacking(*layers: Layer) -> None:
+    """A later layer can turn off what an earlier one turned on."""
+    for name, given in {name: given for layer in layers for name, given in layer.items()}.items():
+        is_degree = name in _PARALLELISM.details and name.endswith("_size")
+        if name in _FEATURE_OF and (is_degree or name in _FEATURE_OF[name].switches) and _is_on(name, given):
+            raise _refusal(name, given)
+
+
+def _translated(entries: Layer) -> Iterator[tuple[str, Given]]:
+    for name, (value, source) in entries.items():
+        meanings = _TRANSLATIONS[name](value, source) if name in _TRANSLATIONS else {name: value}
+        yield from ((key, Given(meaning, source)) for key, meaning in meanings.items())
+
+
+def _is_on(name: str, given: Given) -> bool:
+    is_one_part = name.endswith(("_size", "_degree")) and word(given.value) == "1"
+    return word(given.value) not in _OFF and not is_one_part
+
+
+def _refusal(name: str, given: Given) -> PacelineError:
+    feature = _FEATURE_OF[name]
+    return PacelineError(f"{given.source} asks for {feature.title}, which Paceline does not have. {feature.advice}")

@@ -1,0 +1,151 @@
+"""Real Open MPI and SLURM, in namespaces of their own, and the variables of set-ups that those cannot show."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import trainee
+from hosts import cluster
+from support import PACELINE, finish, wait_until, write_script
+from trainee import assert_trained_as_one_process
+
+from paceline import PacelineError
+from paceline.config import environment, placement
+
+PYTHON = [sys.executable]
+LAUNCH = [*PACELINE, "launch"]
+# machines, tasks, what a task runs, the local ranks that come of it
+LAYOUTS = {
+    "a task a process": (1, 2, PYTHON, [0, 1]),
+    "a task a machine": (1, 1, [*LAUNCH, "-n", 2], [0, 1]),
+    "a launcher a process": (1, 2, LAUNCH, [0, 1]),
+    "two machines, a task a process": (2, 4, PYTHON, [0, 0, 1, 1]),
+    "two machines, a task a machine": (2, 2, [*LAUNCH, "-n", 4], [0, 1, 0, 1]),
+}
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=gpu01(10.77.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd-%n.log
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+MailProg=/bin/true
+NodeName=gpu[01-02] NodeAddr=10.77.0.[1-2] CPUs=4
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+def needs(program):
+    if not shutil.which(program):
+        pytest.skip(f"needs {program}")
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("hosts"), "gpu01", "gpu02") as machines:
+        yield machines
+
+
+@pytest.fixture(scope="module")
+def slurm(hosts, tmp_path_factory):
+    """Starts a SLURM command."""
+    needs("slurmctld")
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # none is used, but slurmd would search for one
+    (folder / "key").write_bytes(b"a key for one test's own cluster")
+    configured = ["env", f"SLURM_CONF={folder / 'slurm.conf'}"]
+    paths = {"socket": "munge.socket", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
+    hosts[0].start("munged", "--foreground", "--force", *(f"--{flag}={folder / name}" for flag, name in paths.items()))
+    wait_until((folder / "munge.socket").exists)
+    for host, daemon in ((hosts[0], "slurmctld"), (hosts[0], "slurmd"), (hosts[1], "slurmd")):
+        host.start(*configured, daemon, "-D", stderr=subprocess.DEVNULL)
+    wait_until(lambda: finish(hosts[0].start(*configured, "sinfo", "-h", "-o", "%D %t"))[1] == "2 idle\n")
+    return lambda *command: hosts[0].start(*configured, *command)
+
+
+@pytest.fixture
+def mpirun(hosts, tmp_path):
+    needs("mpirun.openmpi")
+    shell = write_script(tmp_path, f'#!/bin/sh\nshift\nexec {shlex.join(hosts[1].prefix)} sh -c "$*"\n', "rsh")
+    shell.chmod(0o700)
+    options = ["--allow-run-as-root", "--bind-to", "none", "--map-by", "node", "--mca", "plm_rsh_agent", shell]
+    return lambda machines, *command: hosts[0].start(
+        "mpirun.openmpi", *options, "--host", ",".join(f"{host.name}:2" for host in hosts[:machines]), *command
+    )
+
+
+def assert_one_job(job, folder, machines, local_ranks):
+    status, _, errors = finish(job)
+    assert status == 0, errors
+    result = assert_trained_as_one_process(folder)
+    assert (result["transport"], result["local_ranks"]) == ("shm+gloo" if machines > 1 else "shm", local_ranks)
+    assert max(result["threads"]) <= max(trainee.torch.get_num_threads() // 2, 1)
+
+
+@pytest.mark.parametrize(("machines", "tasks", "starter", "local_ranks"), LAYOUTS.values(), ids=LAYOUTS)
+def test_srun(slurm, tmp_path, machines, tasks, starter, local_ranks):
+    job = slurm("srun", "-N", machines, "-n", tasks, "-m", "cyclic", *starter, trainee.__file__, tmp_path)
+    assert_one_job(job, tmp_path, machines, local_ranks)
+
+
+@pytest.mark.parametrize(("machines", "tasks", "starter", "local_ranks"), LAYOUTS.values(), ids=LAYOUTS)
+def test_mpirun(mpirun, tmp_path, machines, tasks, starter, local_ranks):
+    assert_one_job(mpirun(machines, "-n", tasks, *starter, trainee.__file__, tmp_path), tmp_path, machines, local_ranks)
+
+
+def test_batch_script_without_srun_is_one_process(slurm, tmp_path):
+    script = write_script(tmp_path, "from paceline import Accelerator; print(Accelerator().num_processes)")
+    job = slurm("sbatch", "--wait", "-n", 2, "-o", tmp_path / "out", "--wrap", shlex.join([*PYTHON, str(script)]))
+    assert (finish(job)[0], (tmp_path / "out").read_text()) == (0, "1\n")
+
+
+def test_a_crash_is_reported_once_for_all_tasks(mpirun, tmp_path):
+    script = write_script(tmp_path, "import os, time; assert os.environ['RANK'] != '1', 'boom'; time.sleep(600)")
+    status, _, errors = finish(mpirun(2, "-n", 2, *LAUNCH, script))
+    assert status == 1 and errors.count("AssertionError: boom") == 1 and "process 1 on gpu02 failed" in errors
+
+
+STEP = {"SLURM_STEP_NUM_TASKS": "7", "SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3"}
+STEP |= {"SLURM_STEP_TASKS_PER_NODE": "2(x3),1", "SLURM_STEP_NODELIST": "a", "SLURM_JOB_ID": "5"}
+MPICH = {"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (STEP, (6, 7, 0, 1)),
+        (STEP | {"SLURM_NODEID": "2"}, (6, 7, 0, 2)),
+        (STEP | {"WORLD_SIZE": "7"}, (6, 7, 0, 1)),
+        (STEP | {"WORLD_SIZE": "1"}, (0, 1, 0, 1)),
+        (STEP | {"SLURM_PTY_PORT": "1"}, (0, 1, 0, 1)),
+        (STEP | MPICH, (1, 4, 1, 2)),
+        (STEP | environment.for_job(3, 3, "a", 1) | environment.for_process(2, 2), (2, 3, 2, 3)),
+    ],
+)
+def test_placement(variables, expected):
+    with environment.patched(variables):
+        place = placement.read_placement()
+    assert (place.rank, place.size, place.local_rank, place.local_size) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a,b", "a"), ("gpu[07-09,12],cpu1", "gpu07"), ("r[1-2]n[003,5]-ib", "r1n003-ib"), ("x.y,n[1-2]", "x.y")],
+)
+def test_first_node(nodes, first):
+    with environment.patched(STEP | {"SLURM_STEP_NODELIST": nodes}):
+        assert placement.main_address(placement.read_placement()) == first
+
+
+def test_a_scheduler_that_names_no_host_asks_for_one():
+    with environment.patched(MPICH), pytest.raises(PacelineError, match="Set MASTER_ADDR"):
+        trainee.Accelerator()
