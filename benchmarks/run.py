@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean, median
 
+from start import bench_start
 from workloads import STATES, WORKLOADS
 
 from paceline.runtime.cores import usable_core_count
@@ -127,6 +128,7 @@ def main():
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument("--folder", default=".", help="a folder on the disk that checkpoints are timed on")
     benches = {"step": bench_steps, "all_reduce": bench_all_reduce, "checkpoint": bench_checkpoints}
+    benches["start"] = lambda options, _: bench_start(options, torchrun(options), spread)
     parser.add_argument("--only", choices=benches)
     options = parser.parse_args()
     paceline = [sys.executable, "-m", "paceline", "launch", "-n"]

@@ -116,7 +116,7 @@ def main():
     epochs, chance, tally = options.epochs or 2 + options.kills // 2, random.Random(options.seed), Counter()
 
     def kill(launcher):
-        workers = launcher.children()
+        workers = launcher.children()[0].children()  # below the keeper
         time.sleep(chance.uniform(0, 0.3))
         whole_job = chance.random() < 0.5
         tally["of all processes" if whole_job else "of one process"] += 1

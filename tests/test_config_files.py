@@ -157,17 +157,21 @@ def dry_run(*flags):
 def test_accelerates_usual_file_and_the_source_of_each_setting(home, monkeypatch):
     path = home / ".cache/huggingface/accelerate/default_config.yaml"
     path.parent.mkdir(parents=True)
-    path.write_text(USUAL + "timeout: 1\nkeep_checkpoints: 1\n")
+    path.write_text(USUAL + "timeout: 1\nmax_restarts: 1\n")
     monkeypatch.setenv("PACELINE_TIMEOUT", "2")
-    monkeypatch.setenv("PACELINE_KEEP_CHECKPOINTS", "2")
-    shown = dry_run("--keep_checkpoints", 3)
+    monkeypatch.setenv("PACELINE_MAX_RESTARTS", "2")
+    shown = dry_run("--max_restarts", 3)
     assert shown["mixed_precision"] == ("bf16", f"key mixed_precision on line 17 of {path}")
     assert shown["timeout"] == ("2", "environment variable PACELINE_TIMEOUT")
-    assert shown["keep_checkpoints"] == ("3", "flag --keep_checkpoints")
+    assert shown["max_restarts"] == ("3", "flag --max_restarts")
     assert (shown["processes_per_machine"], shown["tune"]) == (("3", "worked out"), ("true", "default"))
     assert dry_run("--cpu")["mixed_precision"] == ("no", "default")
 
-    text = "from paceline import Accelerator; a = Accelerator(); a.print(a.num_processes, a.mixed_precision, a.config.timeout)"
+    text = """
+        from paceline import Accelerator
+        accelerator = Accelerator()
+        accelerator.print(accelerator.num_processes, accelerator.mixed_precision, accelerator.config.timeout)
+    """
     job = launch("--no-quiet", write_script(home, text))
     assert (job.stdout, job.stderr) == ("3 bf16 2.0\n", f"paceline: settings from {path}\n")
 

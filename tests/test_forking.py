@@ -13,7 +13,7 @@ from paceline.launch.prologue import find_prologue
 
 WHO_AM_I = """
     "A docstring."
-    import atexit, json, multiprocessing, pickle, signal, sys, threading, time
+    import atexit, pickle, signal, sys, threading, time
     import torch
 
     class Own:
@@ -26,7 +26,7 @@ WHO_AM_I = """
     if __name__ == "__main__":
         signals = [str(signal.getsignal(each)) for each in (2, 13, 15)], list(signal.pthread_sigmask(0, []))
         names = sorted(name for name in globals() if name.startswith("__"))
-        print(json.dumps([__file__, __doc__, __package__, __spec__ and __spec__.name, sys.argv, sys.path, signals, names]))
+        print(__file__, __doc__, __package__, __spec__ and __spec__.name, sys.argv, sys.path, signals, names)
         atexit.register(print, "exit handler")
         threading.Thread(target=later).start()
         unclosed = open("unclosed.txt", "w")
@@ -60,7 +60,8 @@ def test_script_sees_what_python_shows_it(tmp_path, start, command):
 REPORT = """
     import json, random, sys
     import numpy, psutil, torch
-    facts = [torch.get_num_threads(), torch.backends.cpu.get_cpu_capability(), "keeper" in str(psutil.Process().cmdline())]
+    is_forked = "paceline.launch.keeper" in psutil.Process().cmdline()
+    facts = [torch.get_num_threads(), torch.backends.cpu.get_cpu_capability(), is_forked]
     sys.stdout.write(json.dumps([facts, [torch.rand(()).item(), numpy.random.rand(), random.random()]]) + "\\n")
 """
 

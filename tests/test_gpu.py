@@ -1,16 +1,33 @@
 """The promise on CUDA. Nothing is downloaded. The reference is plain PyTorch on the CPU."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from fixtures.make import Box
 from resuming import Script, assert_resumes
 from safetensors.torch import load_file
-from support import Plain, assert_all_close, assert_refused, fit, ids, network, on, regression_data, squared_error
+from support import (
+    PACELINE,
+    Plain,
+    assert_all_close,
+    assert_refused,
+    fit,
+    ids,
+    launch,
+    network,
+    on,
+    regression_data,
+    squared_error,
+    write_script,
+)
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import set_seed
+from paceline import Accelerator, notebook_launcher, set_seed
 
 pytestmark = pytest.mark.gpu
 PROCESSES = pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.gpu(count=2))])
@@ -134,3 +151,54 @@ def test_registered_tensors_return_to_their_device_and_the_model_is_exported(tmp
 
     assert on(1, script) == [[("cuda", True), ("cpu", True)]]
     assert_all_close([load_file(tmp_path / "model.safetensors")], dict(network().state_dict()), 0)
+
+
+@PROCESSES
+@pytest.mark.parametrize("start", ["--fork", "--no-fork"])
+def test_launched_processes_start_cuda_with_seeds_of_their_own(tmp_path, processes, start):
+    text = """
+        import torch
+        from paceline import Accelerator
+
+        seed = torch.cuda.initial_seed()
+        accelerator = Accelerator()
+        assert len(set(accelerator.gather([seed]))) == accelerator.num_processes
+        accelerator.print(accelerator.gather(torch.tensor([accelerator.device.index], device="cuda")).tolist())
+    """
+    gpus = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:processes])
+    job = launch("--multi_gpu", "--gpu_ids", gpus, start, write_script(tmp_path, text))
+    assert (job.returncode, job.stdout) == (0, f"{list(range(processes))}\n"), job.stderr
+
+
+def test_a_cuda_build_is_fit_to_fork_until_its_driver_has_started():
+    text = "import sys; from paceline.launch.preloading import preload; print(preload(sys.argv[1:], '.'))"
+    imports = [sys.executable, "-c", text, "import torch", "from paceline import Accelerator"]
+    assert subprocess.check_output(imports) == b"True\n"
+    assert subprocess.check_output([*imports, "torch.cuda.is_available()"]) == b"False\n"
+
+
+def test_the_test_command_on_every_gpu():
+    job = subprocess.run([*PACELINE, "test", "--multi_gpu"], capture_output=True, text=True)
+    assert "on cuda over nccl" in job.stdout and job.stdout.endswith("All checks passed.\n"), job.stderr
+
+
+def test_cores_near_the_gpu():
+    (cores,) = on(1, lambda _: os.sched_getaffinity(0), enable_cpu_affinity=True)
+    assert cores and cores <= os.sched_getaffinity(0)
+
+
+def test_notebook_launcher_after_cuda_has_been_used():
+    own = torch.ones(2, device="cuda")
+    result = notebook_launcher(lambda: Accelerator().reduce(own.to(Accelerator().device)))
+    assert result.tolist() == [torch.cuda.device_count()] * 2
+
+
+@pytest.mark.gpu(count=2)
+def test_batchnorm_against_another_call_is_refused_on_nccl():
+    def script(accelerator):
+        model = accelerator.prepare(network(nn.BatchNorm1d(5)))
+        if accelerator.is_main_process:
+            model(torch.ones(2, 4, dtype=torch.float64, device=accelerator.device))
+        accelerator.wait_for_everyone()
+
+    assert_refused(2, script, "BatchNorm", "wait_for_everyone at ")

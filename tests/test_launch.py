@@ -42,6 +42,16 @@ def test_plain_python(tmp_path):
     assert job.stderr == "paceline: 1 process on cpu, fp32, global batch 5\n"
 
 
+def test_a_loop_may_be_open_at_exit(tmp_path):
+    text = """
+        import torch
+        from paceline import Accelerator
+        batches = iter(Accelerator().prepare(torch.utils.data.DataLoader(range(10), 2)))
+        next(batches)
+    """
+    assert subprocess.run([sys.executable, write_script(tmp_path, text)], capture_output=True).stderr == b""
+
+
 def test_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     job = subprocess.run([*torchrun, write_script(tmp_path, REPORT)], capture_output=True, text=True, check=True)

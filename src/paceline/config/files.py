@@ -53,10 +53,7 @@ def _parse(path: Path) -> yaml.Node | None:
         if len(data) > _MOST_BYTES:
             raise PacelineError(f"{path} is larger than the {_MOST_BYTES // 1024} KiB that a config file may have.")
         text = data.decode(json.detect_encoding(data))
-        # JSON is YAML, but for its tabs.
-        root: yaml.Node | None = yaml.compose(
-            text.replace("\t", " ") if text.lstrip()[:1] == "{" else text, yaml.SafeLoader
-        )
+        root: yaml.Node | None = yaml.compose(text.replace("\t", " "), yaml.SafeLoader)  # JSON is YAML, but for tabs
     except OSError as error:
         raise PacelineError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except UnicodeError as error:
@@ -94,6 +91,6 @@ def _add(entries: dict[str, Given], path: Path, name: str, node: Any, line: int)
     if name in entries:
         raise PacelineError(f"{source} is given twice. {entries[name].source} is the other; remove one.")
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    if not all(isinstance(item, yaml.ScalarNode) and item.tag in _PLAIN_TAGS for item in items):
+    if node.tag not in _PLAIN_TAGS or not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise PacelineError(f"{source} needs a plain value.")
     entries[name] = Given([item.value for item in items] if items is node.value else node.value, source)

@@ -1,11 +1,13 @@
 """The loader that `prepare` returns."""
 
+import atexit
 import itertools
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -25,6 +27,15 @@ from paceline.runtime.world import World
 from paceline.tensors import nested
 
 _START = "the start of a loop over a prepared loader"
+_open_loops: WeakSet[Generator[Any, None, None]] = WeakSet()
+
+
+@atexit.register
+def _end_open_loops() -> None:
+    """Python would end them only when the modules that this takes are gone."""
+    for loop in list(_open_loops):
+        with suppress(ValueError):  # another thread is running it
+            loop.close()
 
 
 @dataclass(frozen=True)
@@ -87,7 +98,7 @@ class PreparedLoader(DataLoader[Any]):
         return batches // self._takers if self.original.drop_last else -(-batches // self._takers)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        batches = self._batches()
+        _open_loops.add(batches := self._batches())
         next(batches)  # starts the pass now, as a DataLoader does
         return batches
 
@@ -156,7 +167,7 @@ class PreparedLoader(DataLoader[Any]):
             return (item._replace(is_last=is_last) for item, is_last in flag_last(dealt))
         return dealt
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Generator[Any, None, None]:
         """None, once the pass has started, and then its batches. A `load_state` moves it to the checkpoint's place."""
         has_started = False
         while True:

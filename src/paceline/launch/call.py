@@ -7,12 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 
 from paceline.config.errors import PacelineError
 from paceline.config.placement import read_placement
-from paceline.runtime import generators
+from paceline.runtime import generators, shipping
 
 
 def write(folder: Path, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -22,7 +21,7 @@ def write(folder: Path, function: Callable[..., Any], args: tuple[Any, ...]) -> 
     with (folder / "call").open("wb") as file:
         pickle.dump(setting, file)
         try:
-            cloudpickle.dump((function, args), file)
+            shipping.dump((function, args), file)
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise PacelineError(
                 f"The function, or something that it uses, cannot be sent to another process: {error}. "
@@ -47,7 +46,7 @@ def _perform(folder: Path) -> None:
     result = function(*args)
     if read_placement().local_rank == 0:
         with (folder / "result").open("wb") as file:
-            cloudpickle.dump(result, file)
+            shipping.dump(result, file)
 
 
 if __name__ == "__main__":

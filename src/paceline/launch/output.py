@@ -12,6 +12,7 @@ from pathlib import Path
 from paceline.config.errors import PacelineError
 
 _LINE_START = re.compile(rb"(?<=[\r\n])(?=[^\n])")  # a progress bar begins its line again with \r
+_CHUNK = 65536
 _screen = threading.Lock()
 
 
@@ -72,11 +73,13 @@ class Output:
             is_ending = self._is_ending
             last_reads -= is_ending
             is_ready = bool(poll.poll(100))
-            data = os.read(reading, 65536) if is_ready else b""
+            data = os.read(reading, _CHUNK) if is_ready else b""
             self._write_log(data)
             # A label needs whole lines. What stays unfinished for a moment, such as a prompt, is shown as it is.
             held += data
-            end = held.rfind(b"\n") + 1 if label and data and len(held) < 65536 and b"\r" not in held else len(held)
+            whole = held.rfind(b"\n") + 1
+            can_wait = label and data and len(held) - whole < _CHUNK and b"\r" not in held[whole:]
+            end = whole if can_wait else len(held)
             if end:
                 text = held[:end] if is_mid_line else label + held[:end]
                 _show(stream, _LINE_START.sub(label, text))

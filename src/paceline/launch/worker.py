@@ -24,6 +24,7 @@ from paceline.runtime.links import Link
 
 DUMP_SIGNAL = signal.SIGURG  # which a process that is not yet listening ignores
 _LONGEST_TRACEBACK = 100_000
+_LAUNCH = f"{Path(__file__).parent}{os.sep}"
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
@@ -57,6 +58,7 @@ def run(program: Program, connection: int, dump: int) -> None:
             _report_end(status, details=_describe(error), is_consequence=isinstance(error, PeerLostError))
         sys.last_value = error  # by which exit handlers tell a crash
         sys.excepthook(type(error), error, error.__traceback__)  # the script's own, or an error tracker's
+        reported.clear()  # or the script's objects would outlive the modules that they need to close
         raise SystemExit(status) from None
     _report_end(0)
 
@@ -92,7 +94,7 @@ def _report_end(status: int, **fields: Any) -> None:
 
 
 def _without_runner(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None and frames.tb_frame.f_globals is globals():
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_LAUNCH):
         frames = frames.tb_next
     return frames
 

@@ -11,12 +11,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import cloudpickle
-
 from paceline.config import environment, kinds
 from paceline.config.errors import PacelineError, name_processes
 from paceline.config.placement import LOOPBACK
-from paceline.runtime import network, store
+from paceline.runtime import network, shipping, store
 
 T = TypeVar("T")
 
@@ -78,7 +76,7 @@ def run(
     size = kinds.COUNT.read(num_processes, "num_processes")
     timeout = kinds.SECONDS.read(timeout, "timeout")
     try:
-        call = cloudpickle.dumps((fn, tuple(args), dict(kwargs or {})))
+        call = shipping.dumps((fn, tuple(args), dict(kwargs or {})))
     except (pickle.PicklingError, TypeError) as error:
         raise PacelineError(f"The function or its arguments cannot be sent to another process: {error}") from error
     server = store.serve(network.listen(LOOPBACK))
