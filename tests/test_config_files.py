@@ -73,7 +73,7 @@ def test_files_as_people_save_them(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    "content", ["", "\n# nothing\n", "{}", "mixed_precision: no", "mixed_precision:", "fp16: false"]
+    "content", ["", "\n# nothing\n", "{}", "mixed_precision: no", "mixed_precision:", "fp16: false", "gpu_ids: ''"]
 )
 def test_files_that_ask_for_nothing(tmp_path, content):
     assert read(tmp_path, content).config.mixed_precision == "no"
@@ -90,6 +90,7 @@ def test_files_that_ask_for_nothing(tmp_path, content):
         ("num_processes: two", "num_processes on line 1 of .* is 'two', but must be a whole number"),
         ("num_processes: {a: 1}", "needs a plain value"),
         ("log_dir: !!python/object/apply:os.getcwd []", "needs a plain value"),
+        ("mixed_precision: bf16\nfp16: true", "fp16 on line 2 .* sets mixed_precision to one thing"),
         ("- cpu", "needs entries such as"),
         ("cpu:true", "needs entries such as"),
         ("cpu: true\n  tune: no", "Line 2 of .* is not valid YAML"),

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -65,6 +66,55 @@ def test_failure_of_one_process_is_the_jobs(tmp_path, ending, status, words):
     """
     job = launch("-n", 2, script := write_script(tmp_path, text))
     assert (job.returncode, job.stderr) == (status, f"paceline: process 1 {words.format(script)}")
+
+
+def test_cause_that_closes_its_group_on_the_way_out_is_still_the_cause(tmp_path):
+    text = """
+        import time
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        try:
+            dist.barrier()
+            assert rank == 0, "boom"
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
+            time.sleep(rank)
+    """
+    report = launch("-n", 2, write_script(tmp_path, text)).stderr
+    assert report.startswith("paceline: process 1 failed:") and report.endswith("AssertionError: boom\n")
+
+
+def test_failed_process_that_does_not_exit_is_named_and_ctrl_c_keeps_its_error(tmp_path):
+    text = "import threading, time; threading.Thread(target=time.sleep, args=[600]).start(); raise ValueError('boom')"
+    with launching(write_script(tmp_path, text)) as job:
+        assert job.stderr.readline() == "paceline: process 0 failed: ValueError: boom\n"
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == 130 and job.stderr.read().endswith("ValueError: boom\n")
+
+
+def test_scripts_own_log_gets_the_traceback(tmp_path):
+    job = launch(write_script(tmp_path, "import sys; sys.stderr = open('log', 'w'); 1 / 0"), cwd=tmp_path)
+    assert "ZeroDivisionError" in job.stderr and "ZeroDivisionError" in (tmp_path / "log").read_text()
+
+
+def test_a_childs_crash_is_not_its_parents(tmp_path):
+    text = "import os\nif not os.fork(): os.abort()\nos.wait(); os.kill(os.getpid(), 9)"
+    assert launch(write_script(tmp_path, text)).stderr == "paceline: process 0 was killed by SIGKILL.\n"
+
+
+def test_program_under_a_shell_script_has_time_to_save(tmp_path):
+    text = """
+        import signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(2), print("saved"), sys.exit()))
+        print("running", flush=True)
+        time.sleep(600)
+    """
+    with launching("--no_python", "sh", "-c", '"$@"; true', "sh", sys.executable, write_script(tmp_path, text)) as job:
+        job.stdout.readline()
+        job.terminate()
+        assert finish(job)[:2] == (143, "saved\n")
 
 
 def test_syntax_error_is_shown_once(tmp_path):

@@ -1,6 +1,8 @@
 """A forked process is, to its script, the one that `python` would have started."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import zipapp
@@ -52,9 +54,10 @@ def test_script_sees_what_python_shows_it(tmp_path, start, command):
     write_script(tmp_path / "package", WHO_AM_I, "__main__.py")
     zipapp.create_archive(tmp_path / "package", tmp_path / "app.pyz")
     command += ["--flag", "-m", "a b"]
-    job = launch(start, *command, cwd=tmp_path)
+    options = {"cwd": tmp_path, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    job = launch(start, *command, **options)
     assert (job.stderr, (tmp_path / "unclosed.txt").read_text()) == ("", "flushed at exit")
-    assert job.stdout == subprocess.check_output([sys.executable, *command], cwd=tmp_path, text=True)
+    assert job.stdout == subprocess.check_output([sys.executable, *command], text=True, **options)
 
 
 REPORT = """
@@ -82,6 +85,33 @@ def test_variables_set_before_the_imports_hold_and_random_draws_differ(tmp_path,
     (facts, draws), (other_facts, other_draws) = map(json.loads, job.stdout.splitlines())
     assert facts == other_facts == [2, "DEFAULT", forks]
     assert not set(draws) & set(other_draws)
+
+
+def test_spawned_children_can_send_back_the_scripts_own_classes(tmp_path):
+    text = """
+        import multiprocessing, torch
+
+        class Own:
+            pass
+
+        def make():
+            return Own()
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(type(pool.apply_async(make).get(60)) is Own)
+    """
+    assert launch(write_script(tmp_path, text)).stdout == "True\n"
+
+
+def test_a_variable_is_not_set_before_its_line(tmp_path):
+    text = "import os, torch\nimport pandas\nos.environ['LATE'] = '1'"
+    (tmp_path / "packages").mkdir()
+    write_script(tmp_path / "packages", "import os; print(os.environ.get('LATE'))", "pandas.py")
+    assert (
+        launch(write_script(tmp_path, text), env=os.environ | {"PYTHONPATH": str(tmp_path / "packages")}).stdout
+        == "None\n"
+    )
 
 
 def test_scripts_own_module_is_not_hidden_by_one_that_was_preloaded(tmp_path):

@@ -2,14 +2,13 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+import time
 
 import pytest
-from support import PACELINE, finish, free_port, launch, launching, wait_until, write_script
+from support import PACELINE, finish, free_port, launch, launching, write_script
 
 from paceline.runtime.cores import usable_core_count
 
@@ -157,6 +156,18 @@ def test_logs_and_labels(tmp_path):
     assert first.count("one 0") >= 9_999 and first.endswith("ValueError: boom\n")
 
 
+def test_labelled_output_waits_for_a_slow_reader_and_ends_with_it(tmp_path):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    script = write_script(tmp_path, "import itertools\nfor number in itertools.count(): print(number)")
+    with launching("--tee", 1, script, stdout=writing) as job:
+        os.close(writing)
+        time.sleep(2)
+        with os.fdopen(reading) as lines:
+            assert all(next(lines) == f"[0] {number}\n" for number in range(30_000))
+        assert "BrokenPipeError" in finish(job)[2]
+
+
 RPC = """
     import os
     import torch
@@ -202,58 +213,3 @@ def test_script_with_plain_torch_distributed_starts_afresh_after_a_restart(tmp_p
 def test_restarts_run_out():
     job = launch("--max_restarts", 2, "--no_python", "sh", "-c", "echo $TORCHELASTIC_RESTART_COUNT; exit 3")
     assert (job.returncode, job.stdout) == (3, "0\n1\n2\n")
-
-
-class TestMeeting:
-    """Several launchers on loopback."""
-
-    SAY_RANK = ("--no_python", "sh", "-c", "echo $RANK; sleep $0")
-
-    @pytest.fixture
-    def machine(self):
-        self.port = free_port()
-        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", self.port, "--num_machines", 2]
-        return lambda *flags, seconds=0: launching(*address, *flags, *self.SAY_RANK, seconds)
-
-    def test_ranks_follow_the_flag_and_strangers_do_no_harm(self, machine):
-        with machine("--machine_rank", 0) as main:
-            for junk in (b"GET / HTTP/1.0\r\n\r\n", b'{"kind": "hello"}\n', b"{\xff\n", b"[]\n", b""):
-                with wait_until(self.connect) as stranger:
-                    stranger.sendall(junk)
-            with machine("--rdzv_id", "another job") as other:
-                assert finish(other)[0] == 2
-            with machine("--machine_rank", 1) as second:
-                assert [finish(main), finish(second)] == [(0, "0\n", ""), (0, "1\n", "")]
-
-    def connect(self):
-        with suppress(ConnectionRefusedError):
-            return socket.create_connection(("127.0.0.1", self.port))
-
-    def test_two_launchers_that_claim_one_rank_are_refused(self, machine):
-        with machine("--machine_rank", 0) as first, machine("--machine_rank", 0) as second:
-            for status, _, errors in (finish(first, 20), finish(second, 20)):
-                assert status == 2 and "Two launchers claim machine rank 0" in errors
-
-    def test_a_running_job_outlives_a_second_claim(self, machine):
-        with machine("--machine_rank", 0, seconds=600) as main, machine("--machine_rank", 1, seconds=600) as second:
-            assert second.stdout.readline() == "1\n"
-            with machine("--machine_rank", 1) as third:
-                assert "Two launchers claim machine rank 1" in finish(third, 20)[2]
-            assert main.poll() is None
-            second.send_signal(signal.SIGINT)
-            assert finish(second)[0] == 130 and "was interrupted" in finish(main)[2]
-
-    def test_machines_with_different_settings_are_refused(self, machine):
-        with machine("--machine_rank", 0) as main, machine("--machine_rank", 1, "--mixed_precision", "bf16") as second:
-            for status, _, errors in (finish(main), finish(second)):
-                assert status == 2 and "has mixed_precision bf16, but the job's main machine has no" in errors
-
-    @pytest.mark.parametrize(("rank", "phrase"), [(0, "but not machine rank 1"), (1, "machine 0 is not at 127.0.0.1")])
-    def test_a_machine_that_never_comes_is_named(self, machine, rank, phrase):
-        with machine("--machine_rank", rank, "--join_timeout", 0.5) as alone:
-            status, _, errors = finish(alone)
-        assert status and phrase in errors
-
-    def test_port_of_another_program(self, machine):
-        with socket.create_server(("127.0.0.1", self.port)), machine("--machine_rank", 0) as main:
-            assert "in use by another program" in finish(main)[2]

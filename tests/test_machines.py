@@ -90,8 +90,40 @@ def test_job_saves_and_goes_on_when_a_host_is_pre_empted(hosts, tmp_path):
     main, other = (elastic(host, TRAINEE, tmp_path, 4) for host in hosts)
     wait_until((tmp_path / "holding").exists)
     psutil.Process(other.pid).children()[0].terminate()
-    assert [finish(job) for job in (other, main)] == [(0, "", ""), (0, "", "paceline: starting again on 1 machine.\n")]
+    report = "paceline: the launcher on birch was told to stop.\npaceline: starting again on 1 machine.\n"
+    assert [finish(job) for job in (other, main)] == [(0, "", ""), (0, "", report)]
     assert assert_trained_as_one_process(tmp_path)["local_ranks"] == [0, 1]
+
+
+def test_replacement_for_a_silent_host_is_let_in(tmp_path):
+    with cluster(tmp_path, "ash", "birch", "cedar") as hosts:
+        common = ["--num_machines", 2, "--main_process_ip", "ash", "--max_restarts", 1, "--timeout", 10]
+        common += ["--no_python", "sh", "-c", "echo $RANK; [ $TORCHELASTIC_RESTART_COUNT = 1 ] || sleep 600"]
+        main, first = (hosts[rank].launch("--machine_rank", rank, *common) for rank in (0, 1))
+        assert first.stdout.readline() == "1\n"
+        hosts[1].cut()
+        time.sleep(2)
+        assert finish(hosts[2].launch("--machine_rank", 1, *common)) == (0, "1\n", "")
+        assert finish(main)[:2] == (0, "0\n0\n")
+
+
+def test_collectives_in_two_tiers(hosts, tmp_path):
+    text = """
+        import torch, torch.distributed as dist
+        from paceline import Accelerator
+
+        rank = Accelerator().process_index
+        for dtype in (torch.bfloat16, torch.float64, torch.int16, torch.uint8):
+            for op, expected in {"SUM": 10, "PRODUCT": 24, "MIN": 1, "MAX": 4}.items():
+                for length in (0, 3, 300_001):
+                    whole = torch.full((length, 2), rank + 1, dtype=dtype)
+                    dist.all_reduce(whole[:, 1], getattr(dist.ReduceOp, op), async_op=True)
+                    dist.barrier()
+                    assert whole.eq(torch.tensor([rank + 1, expected])).all(), (dtype, op, length)
+        dist.all_reduce(mean := torch.tensor(float(rank)), dist.ReduceOp.AVG)
+        assert mean == 1.5
+    """
+    assert [finish(job) for job in static(hosts, "-n", 4, write_script(tmp_path, text))] == [(0, "", "")] * 2
 
 
 def test_cut_link_ends_the_job_within_its_timeout_and_names_the_lost_host(hosts, tmp_path):
@@ -134,9 +166,12 @@ def test_different_calls_on_different_hosts_name_both_sites(hosts, tmp_path):
         assert status == 1 and "0, 1: gather at script.py:4\n  processes 2, 3: reduce at script.py:5\n" in errors
 
 
-def test_two_hosts_that_claim_rank_0_are_refused(hosts):
-    common = ["--num_machines", 2, "--main_process_ip", hosts[0].address, "--machine_rank", 0, TRAINEE]
-    for status, _, errors in map(finish, [host.launch(*common) for host in hosts]):
+@pytest.mark.parametrize("flags", [["--machine_rank", 0], []])
+def test_two_hosts_that_claim_rank_0_are_refused(hosts, flags):
+    common = ["--num_machines", 2, "--main_process_ip", hosts[0].address, TRAINEE]
+    for status, _, errors in map(
+        finish, [hosts[0].launch(*flags, *common), hosts[1].launch("--machine_rank", 0, *common)]
+    ):
         assert status == 2 and "Two launchers claim machine rank 0" in errors
 
 

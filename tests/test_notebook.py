@@ -71,6 +71,24 @@ def test_trains_as_the_notebook_itself_does_after_that_has_used_torch(kernel):
         assert run(client, cell) == (f"trained on {count} é\n", None)
 
 
+def test_a_cells_classes_and_torchs_switches_hold_in_the_processes(kernel):
+    cell = """
+        import dataclasses, pickle
+
+        @dataclasses.dataclass
+        class Options:
+            rate: float
+
+        torch.use_deterministic_algorithms(True)
+        try:
+            check = lambda: (pickle.loads(pickle.dumps(Options(2))), torch.are_deterministic_algorithms_enabled())
+            assert notebook_launcher(check, rdzv_conf={"timeout": 5}) == (Options(2), True)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    """
+    assert run(kernel[1], cell) == ("", None)
+
+
 def test_failure_shows_the_cells_own_line(kernel):
     cell = """
         def train():

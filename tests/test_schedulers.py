@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 import trainee
@@ -13,6 +14,7 @@ from trainee import assert_trained_as_one_process
 
 from paceline import PacelineError
 from paceline.config import environment, placement
+from paceline.runtime import store
 
 PYTHON = [sys.executable]
 LAUNCH = [*PACELINE, "launch"]
@@ -21,6 +23,7 @@ LAYOUTS = {
     "a task a process": (1, 2, PYTHON, [0, 1]),
     "a task a machine": (1, 1, [*LAUNCH, "-n", 2], [0, 1]),
     "a launcher a process": (1, 2, LAUNCH, [0, 1]),
+    "two launchers of two processes": (1, 2, [*LAUNCH, "-n", 4], [0, 1, 2, 3]),
     "two machines, a task a process": (2, 4, PYTHON, [0, 0, 1, 1]),
     "two machines, a task a machine": (2, 2, [*LAUNCH, "-n", 4], [0, 1, 0, 1]),
 }
@@ -108,6 +111,17 @@ def test_batch_script_without_srun_is_one_process(slurm, tmp_path):
     assert (finish(job)[0], (tmp_path / "out").read_text()) == (0, "1\n")
 
 
+def test_interactive_shell_is_one_process_and_an_srun_from_it_one_job(slurm, tmp_path):
+    text = (
+        "import sys; from paceline.config.placement import *; print(read_placement().size, file=open(sys.argv[1], 'a'))"
+    )
+    report = shlex.join([*PYTHON, str(write_script(tmp_path, text)), str(tmp_path / "sizes")])
+    shell = f'[ "$SLURM_PROCID" = 1 ] || {{ {report}; srun --overlap -n 2 {report}; }}'
+    on_terminal = [*PYTHON, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    finish(slurm(*on_terminal, "srun", "-n", 2, "--pty", "sh", "-c", shell))
+    assert (tmp_path / "sizes").read_text().split() == ["1", "2", "2"]
+
+
 def test_a_crash_is_reported_once_for_all_tasks(mpirun, tmp_path):
     script = write_script(tmp_path, "import os, time; assert os.environ['RANK'] != '1', 'boom'; time.sleep(600)")
     status, _, errors = finish(mpirun(2, "-n", 2, *LAUNCH, script))
@@ -126,7 +140,6 @@ MPICH = {"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
         (STEP | {"SLURM_NODEID": "2"}, (6, 7, 0, 2)),
         (STEP | {"WORLD_SIZE": "7"}, (6, 7, 0, 1)),
         (STEP | {"WORLD_SIZE": "1"}, (0, 1, 0, 1)),
-        (STEP | {"SLURM_PTY_PORT": "1"}, (0, 1, 0, 1)),
         (STEP | MPICH, (1, 4, 1, 2)),
         (STEP | environment.for_job(3, 3, "a", 1) | environment.for_process(2, 2), (2, 3, 2, 3)),
     ],
@@ -146,6 +159,10 @@ def test_first_node(nodes, first):
         assert placement.main_address(placement.read_placement()) == first
 
 
-def test_a_scheduler_that_names_no_host_asks_for_one():
-    with environment.patched(MPICH), pytest.raises(PacelineError, match="Set MASTER_ADDR"):
-        trainee.Accelerator()
+@pytest.mark.parametrize(("tasks_here", "name"), [("2", "MASTER_ADDR"), ("4", "MASTER_PORT")])
+def test_what_a_scheduler_does_not_say_is_asked_for(tasks_here, name):
+    with (
+        environment.patched(MPICH | {"MPI_LOCALNRANKS": tasks_here}),
+        pytest.raises(PacelineError, match=f"Set {name}"),
+    ):
+        store.connect(placement.read_placement(), timedelta(seconds=1))

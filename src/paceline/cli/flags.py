@@ -10,6 +10,7 @@ from paceline.config.settings import Given, Layer
 _SHORT = {"num_processes": ["-n"], "quiet": ["-q"], "tee": ["-t"]}
 _METAVARS = {
     kinds.SECONDS: "SECONDS",
+    kinds.PAUSE: "SECONDS",
     kinds.PATH: "PATH",
     kinds.LOCATION: "PATH",
     kinds.HOST: "HOST",
@@ -61,12 +62,7 @@ def _add(section: Any, name: str, setting: Field[Any]) -> None:
         negative = dict.fromkeys([f"--no-{name}", *spelt(f"no_{name}")])
         section.add_argument(*negative, dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
     else:
-        is_choice = kind.expected.startswith("one of")
-        form = {
-            "metavar": kind.expected.removeprefix("one of ").replace(", ", "|")
-            if is_choice
-            else _METAVARS.get(kind, "N")
-        }
+        form = {"metavar": "|".join(kind.choices) or _METAVARS.get(kind, "N")}
         summary += "" if setting.default is None else f" (default: {settings.show(setting.default)})"
     section.add_argument(*_SHORT.get(name, []), shown, dest=name, help=summary, **form)
     for spelling in hidden:

@@ -19,8 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.configure(own)
     options, unknown = parser.parse_known_args(arguments)
     try:
-        for word in unknown:
-            name = word.partition("=")[0]
+        if unknown:
+            name = unknown[0].partition("=")[0]
             hint = suggest(name.lstrip("-").replace("-", "_").lower(), flags.names(options.parser), "--")
             raise PacelineError(f"{name} is not a flag of `{options.parser.prog}`.{hint}")
         return int(options.run(options))

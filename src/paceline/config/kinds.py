@@ -19,6 +19,7 @@ _SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 class Kind:
     expected: str
     convert: Callable[[Any], Any]
+    choices: tuple[str, ...] = ()
 
     def read(self, value: object, what: str) -> Any:
         try:
@@ -32,7 +33,7 @@ def word(value: object) -> str:
 
 
 def one_of(*words: str) -> Kind:
-    return Kind("one of " + ", ".join(words), lambda value: words[words.index(word(value))])
+    return Kind("one of " + ", ".join(words), lambda value: words[words.index(word(value))], words)
 
 
 def whole_number(least: int, most: int | None = None) -> Kind:
@@ -45,9 +46,9 @@ def whole_number(least: int, most: int | None = None) -> Kind:
     return Kind(f"a whole number, {least} " + ("or more" if most is None else f"to {most}"), convert)
 
 
-def _seconds(value: Any) -> float:
+def _seconds(value: Any, may_be_zero: bool = False) -> float:
     seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    if not 0 < seconds <= _LONGEST_TIMEOUT:
+    if not 0 <= seconds <= _LONGEST_TIMEOUT or not (seconds or may_be_zero):
         raise ValueError
     return seconds
 
@@ -98,6 +99,7 @@ INDEX = whole_number(0)
 PORT = whole_number(0, 65535)
 SPAN = Kind("a number, or a range such as 2:4", _span)
 SECONDS = Kind("a number of seconds, above 0 and at most a year", _seconds)
+PAUSE = Kind("a number of seconds, from 0 to a year", lambda value: _seconds(value, may_be_zero=True))
 BYTES = Kind("a size such as 5GB, 500 MiB or a number of bytes", _bytes)
 NAME = Kind("a name", _text)
 PATH = Kind("a path", _text)

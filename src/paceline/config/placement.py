@@ -1,5 +1,6 @@
 """Where this process stands in its job, as told by a launcher, SLURM or MPI."""
 
+import os
 import re
 import zlib
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ _MPI_VARIABLES = {
         "OMPI_COMM_WORLD_LOCAL_SIZE",
         "PMIX_NAMESPACE",
     ),
-    "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "SLURM_JOB_ID"),
+    "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", ""),
 }
 
 
@@ -65,7 +66,7 @@ def read_task() -> Placement | None:
             task = replace(_read(*numbers), scheduler=scheduler, job=read_variable(job) or "")
             return task if task.size > 1 else None
     # A batch script has SLURM_NTASKS but is one process, and so is the shell of `srun --pty`.
-    if read_number("SLURM_STEP_NUM_TASKS", 1) < 2 or read_variable("SLURM_PTY_PORT"):
+    if read_number("SLURM_STEP_NUM_TASKS", 1) < 2 or (read_variable("SLURM_PTY_PORT") and _has_terminal()):
         return None
     return replace(
         _read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS"),
@@ -87,11 +88,11 @@ def main_address(task: Placement) -> str | None:
     return found[1] if found else None
 
 
-def main_port(task: Placement) -> int:
+def main_port(task: Placement) -> int | None:
     """A port that all tasks work out alike, and that another job is unlikely to."""
     if given := read_variable("MASTER_PORT"):
         return int(whole_number(1, 65535).read(given, "MASTER_PORT"))
-    return _JOB_PORTS[zlib.crc32(task.job.encode()) % len(_JOB_PORTS)]
+    return _JOB_PORTS[zlib.crc32(task.job.encode()) % len(_JOB_PORTS)] if task.job else None
 
 
 def _read(rank: str, size: str, local_rank: str, local_size: str) -> Placement:
@@ -99,6 +100,15 @@ def _read(rank: str, size: str, local_rank: str, local_size: str) -> Placement:
     if own >= total:
         raise PacelineError(f"{rank} is {own} and {size} is {total}. {rank} must be the smaller.")
     return Placement(own, total, read_number(local_rank, own), read_number(local_size, total))
+
+
+def _has_terminal() -> bool:
+    """The tasks of an `srun` from that shell inherit its variables, but not its terminal."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _tasks_on_node(counts: str, node: int) -> int:

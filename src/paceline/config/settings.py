@@ -13,6 +13,7 @@ from paceline.config.kinds import (
     LOCATION,
     NAME,
     PATH,
+    PAUSE,
     PORT,
     SECONDS,
     SPAN,
@@ -78,9 +79,9 @@ class Launch(_Settings):
     rdzv_backend: str = _setting("static", one_of("static", "c10d"), "with c10d, machines rank in order of arrival")
     rdzv_id: str | None = _setting(None, NAME, "what tells this job's machines from others (default: the script)")
     join_timeout: float | None = _setting(None, SECONDS, "how long to wait for machines (default: timeout)")
-    last_call_timeout: float = _setting(15.0, SECONDS, "how long to wait for more, once the fewest are there")
+    last_call_timeout: float = _setting(15.0, PAUSE, "how long to wait for more, once the fewest are there")
     max_restarts: int = _setting(0, INDEX, "how often to start again after a failure")
-    grace_period: float | None = _setting(None, SECONDS, "time from SIGTERM to SIGKILL (default: no limit)")
+    grace_period: float | None = _setting(None, PAUSE, "time from SIGTERM to SIGKILL (default: no limit)")
     stall_seconds: float = _setting(60.0, SECONDS, "after how long a wait to print where each process is")
     log_dir: str | None = _setting(None, PATH, "a folder for each process's output")
     tee: int = _setting(0, whole_number(0, 3), "label lines by process: 1 on stdout, 2 on stderr, 3 on both")

@@ -1,6 +1,6 @@
 """Accelerate's flags and config keys, and what each means here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paceline.config.errors import PacelineError, suggest
@@ -122,7 +122,8 @@ _RENDEZVOUS_KEYS = {"timeout": "join_timeout", "join_timeout": "join_timeout", "
 
 
 def _rendezvous(value: Any, source: str) -> dict[str, Any]:
-    pairs = [part.partition("=") for part in word(value).split(",") if part.strip()]
+    text = ",".join(f"{key}={each}" for key, each in value.items()) if isinstance(value, dict) else word(value)
+    pairs = [part.partition("=") for part in text.split(",") if part.strip()]
     for key, _, _ in pairs:
         if key.strip() not in _RENDEZVOUS_KEYS:
             raise PacelineError(f"{source} has {key!r}, but may only have {', '.join(_RENDEZVOUS_KEYS)}.")
@@ -131,9 +132,9 @@ def _rendezvous(value: Any, source: str) -> dict[str, Any]:
 
 _TRANSLATIONS: dict[str, Callable[[Any, str], dict[str, Any]]] = {
     "distributed_type": lambda *given: _DISTRIBUTED_TYPES[one_of(*_DISTRIBUTED_TYPES).read(*given)],
-    "compute_environment": lambda *given: {
-        "use_sagemaker": one_of("local_machine", "amazon_sagemaker").read(*given) != "local_machine"
-    },
+    "compute_environment": lambda *given: (
+        {} if one_of("local_machine", "amazon_sagemaker").read(*given) == "local_machine" else {"use_sagemaker": True}
+    ),
     "use_cpu": lambda *given: {"cpu": True} if SWITCH.read(*given) else {},
     "fp16": lambda *given: {"mixed_precision": "fp16"} if SWITCH.read(*given) else {},
     "rdzv_conf": _rendezvous,
@@ -171,7 +172,7 @@ BARE_FLAGS = _names(
 
 def from_file(entries: Layer) -> Layer:
     """A file's entries as Paceline's settings. Accelerate leaves the details of what is off in its files."""
-    return dict(_translated(entries))
+    return _translated({name: given for name, given in entries.items() if given.value != ""})
 
 
 def from_flags(flags: Layer) -> Layer:
@@ -181,7 +182,7 @@ def from_flags(flags: Layer) -> Layer:
             raise PacelineError(f"{given.source} is unknown.{suggest(name, [*EVERY_SETTING, *FLAGS])}")
         if name in _FEATURE_OF and _is_on(name, given) and (name, word(given.value)) != ("dynamo_mode", "default"):
             raise _refusal(name, given)
-    return dict(_translated(flags))
+    return _translated(flags)
 
 
 def refuse_what_is_lacking(*layers: Layer) -> None:
@@ -192,10 +193,14 @@ def refuse_what_is_lacking(*layers: Layer) -> None:
             raise _refusal(name, given)
 
 
-def _translated(entries: Layer) -> Iterator[tuple[str, Given]]:
+def _translated(entries: Layer) -> Layer:
+    settings: dict[str, Given] = {}
     for name, (value, source) in entries.items():
-        meanings = _TRANSLATIONS[name](value, source) if name in _TRANSLATIONS else {name: value}
-        yield from ((key, Given(meaning, source)) for key, meaning in meanings.items())
+        for key, meaning in (_TRANSLATIONS[name](value, source) if name in _TRANSLATIONS else {name: value}).items():
+            if key in settings and word(settings[key].value) != word(meaning):
+                raise PacelineError(f"{source} sets {key} to one thing. {settings[key].source} sets it to another.")
+            settings[key] = Given(meaning, source)
+    return settings
 
 
 def _is_on(name: str, given: Given) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from paceline.config.errors import name_processes, ranks_by_side
 from paceline.runtime.links import Message
 
-_NOTICE_SECONDS = 1.0  # a death is heard of later than the errors that it causes
+_DEATH_LAG = 1.0  # a death is heard of later than the errors that it causes
 _MOST_OTHERS = 5
 
 
@@ -22,11 +22,15 @@ class Ending:
     at: float = field(default_factory=time.monotonic)
     site: str = ""
     details: str = ""
-    is_consequence: bool = False
-    is_saving: bool = False
+    has_lost_peer: bool = False
+    is_after_stop: bool = False
     has_exited: bool = False
     was_forced: bool = False
     lacked_memory: bool = False
+
+    @property
+    def is_consequence(self) -> bool:
+        return self.has_lost_peer or self.is_after_stop
 
     @property
     def exit_status(self) -> int:
@@ -38,7 +42,7 @@ class Ending:
     def blame(self) -> tuple[bool, float]:
         """Sorts the cause first. An abort is as often a library's answer to a lost peer."""
         was_killed = self.status < 0 and self.status != -signal.SIGABRT and not self.is_consequence
-        return self.is_consequence, self.at - _NOTICE_SECONDS * was_killed
+        return self.is_consequence, self.at - _DEATH_LAG * was_killed
 
     def describe(self) -> str:
         if self.status == -signal.SIGKILL and self.was_forced:
@@ -60,6 +64,7 @@ class Attempt:
         self.endings: dict[int, Ending] = {}
         self.is_stopping = False
         """Whether the processes have been told to end, after which their failures are nobody's cause."""
+        self.expects_sigterm = False
 
     def note(self, message: Message) -> None:
         """Take in an "ended" from a script, or an "exited" from its keeper."""
@@ -67,15 +72,23 @@ class Attempt:
         known = self.endings.get(rank)
         if known is None or (status and not known.status):
             known = self.endings[rank] = Ending(status, details=message.get("dump", "").rstrip())
-            known.is_consequence = self.is_stopping
-        for name in ("site", "details", "is_saving", "was_forced", "lacked_memory"):
+            known.is_after_stop = self.is_stopping or (self.expects_sigterm and status == -signal.SIGTERM)
+        for name in ("site", "details", "has_lost_peer", "was_forced", "lacked_memory"):
             setattr(known, name, message.get(name, getattr(known, name)))
-        known.is_consequence |= message.get("is_consequence", False)
         known.has_exited = message["kind"] == "exited"
 
     def failures(self) -> list[tuple[int, Ending]]:
         """The cause first."""
         return sorted(((rank, each) for rank, each in self.endings.items() if each.status), key=lambda x: x[1].blame)
+
+    @property
+    def has_cause(self) -> bool:
+        """Whether a process has failed of itself."""
+        return any(each.status and not each.is_consequence for each in self.endings.values())
+
+    def report_lingering(self) -> str:
+        rank, first = self.failures()[0]
+        return f"paceline: {self.name([rank])} {_gist(first)}\npaceline: waiting for it to exit."
 
     def report(self) -> str:
         """The first failure, with its traceback last. Of the others, only what it did not cause."""
@@ -89,14 +102,19 @@ class Attempt:
             if not each.is_consequence
         }
         lines += self._grouped(causes)[:_MOST_OTHERS]
-        if first.lacked_memory and first.status != -signal.SIGKILL:
+        if first.lacked_memory and "killed" in first.details.lower():  # such as a loader worker
             lines.append(f"paceline: the kernel has just killed a process on {self.hosts[rank]} for lack of memory.")
         headline = f"paceline: {self.name([rank])} {first.describe()}{' first' if causes and first.details else ''}"
         return "\n".join([*lines, f"{headline}:\n{first.details}" if first.details else f"{headline}."])
 
     def report_interruption(self) -> str:
+        """Where each was, and then any error: one that came before is often why the user has interrupted."""
         places = {rank: each.details for rank, each in self.endings.items() if each.details and each.status == 130}
-        return "\n".join(self._grouped({rank: f"interrupted:\n{text}" for rank, text in places.items()}))
+        errors = {rank: each for rank, each in self.failures() if each.details and rank not in places}
+        own = {rank: f"{each.describe()}:\n{each.details}" for rank, each in errors.items() if not each.has_lost_peer}
+        return "\n".join(
+            self._grouped({rank: f"interrupted:\n{text}" for rank, text in places.items()}) + self._grouped(own)
+        )
 
     def report_stall(self, seconds: float, stacks: Mapping[int, Message]) -> str:
         places = {rank: self._place(rank, stacks.get(rank)) for rank in range(len(self.hosts))}

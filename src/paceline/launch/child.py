@@ -1,7 +1,6 @@
 """One worker, as its keeper sees it."""
 
 import linecache
-import math
 import os
 import re
 import signal
@@ -9,7 +8,6 @@ import socket
 import sys
 import tempfile
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
 from paceline.config import environment
@@ -18,7 +16,7 @@ from paceline.launch.output import Output
 from paceline.launch.program import Program
 from paceline.runtime.links import Link
 
-_LAUNCH = str(Path(__file__).parent)
+_RUNNERS = (worker.LAUNCH_FOLDER, "<frozen runpy")
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
@@ -30,7 +28,7 @@ class Child:
         self.is_asked = False
         """Whether it has yet to say where it is."""
         self.has_ended_script = False
-        self._waited = 0.0
+        self.stall_level, self._waited = 0, 0.0
         self.last_words = ""
         ours, self._theirs = socket.socketpair()
         self.link = Link(ours)
@@ -75,13 +73,13 @@ class Child:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
-    def note_wait(self, seconds: float, stall_seconds: float) -> int:
-        """1 as a wait passes `stall_seconds`, 2 as it passes four times that, and so on. In between, 0."""
-        earlier, self._waited = (self._waited if self._waited < seconds else 0), seconds
-        before, now = (
-            max(math.floor(math.log(each / stall_seconds, 4)) + 1, 0) if each else 0 for each in (earlier, seconds)
-        )
-        return now if now > before else 0
+    def is_newly_stalled(self, seconds: float, stall_seconds: float) -> bool:
+        """True as a wait passes `stall_seconds`, again as it passes four times that, and so on."""
+        self.stall_level = self.stall_level if seconds > self._waited else 0
+        self._waited = seconds
+        is_due = seconds >= stall_seconds * 4**self.stall_level
+        self.stall_level += is_due
+        return bool(is_due)
 
     def take_dump(self) -> str:
         """The stack that `faulthandler` last wrote, in the form of a traceback."""
@@ -89,7 +87,7 @@ class Child:
         text = self._dump.read().decode(errors="replace")
         self._dump.seek(0)
         self._dump.truncate()
-        frames = [frame for frame in _DUMPED_FRAME.findall(text) if not frame[0].startswith((_LAUNCH, "<frozen runpy"))]
+        frames = [frame for frame in _DUMPED_FRAME.findall(text) if not frame[0].startswith(_RUNNERS)]
         return "".join(
             f'  File "{path}", line {line}, in {function}\n    {linecache.getline(path, int(line)).strip()}\n'
             for path, line, function in reversed(frames)

@@ -17,7 +17,9 @@ from paceline.launch.supervision import Supervision
 from paceline.runtime.links import Link, Message
 
 _TICK_SECONDS = 0.25
-_NOTICE_SECONDS = 10.0
+_DOUBT_SECONDS = 1.0
+NOTICE_SECONDS = 10.0
+"""After how long a launcher says that it is waiting for others."""
 
 
 class Outcome(NamedTuple):
@@ -48,6 +50,7 @@ class Coordinator:
         self._running: Supervision | None = None
         self._attempts = 0
         self._arrived_at = time.monotonic()
+        self._held: list[tuple[Member, dict[str, Any]]] = []
         self._refusal: str | None = None
         threading.Thread(target=self._run, name="paceline-coordinator", daemon=True).start()
 
@@ -94,7 +97,7 @@ class Coordinator:
                 return None
             if is_late:
                 return Outcome(1, f"paceline: after {self._options.join_timeout:g} s, only {roster.describe()}.")
-            if now - began > _NOTICE_SECONDS and len(roster.members) < roster.fewest and not has_said:
+            if now - began > NOTICE_SECONDS and len(roster.members) < roster.fewest and not has_said:
                 has_said = True
                 self._tell_all("say", text=f"paceline: waiting. {roster.describe()}.")
             self._hear_next()
@@ -109,26 +112,34 @@ class Coordinator:
         self._running = None
         outcome = _outcome(running)
         leavers = [member for member in running.members if member.signal]
-        staying = [member for member in self._roster.members.values() if not member.signal]
-        has_changed = running.is_growing or running.lost or leavers
-        if running.members[0] not in staying:
+        if running.members[0] in leavers:
             return outcome
-        if has_changed and self._roster.fewest <= len(staying) and self._roster.fewest < self._roster.most:
-            plan = f"starting again on {len(staying)} machine{'s' * (len(staying) > 1)}"
-        elif outcome.status and self._restarts_left and not leavers:
+        for member in leavers:
+            self._dismiss(member, outcome)
+        left = len(self._roster.members)
+        if leavers and not outcome.status:  # they have saved, but the work is not done
+            outcome = Outcome(128 + signal.SIGTERM, f"paceline: the launcher on {leavers[0].host} was told to stop.")
+        if (running.is_growing or running.lost or leavers) and self._roster.fewest <= left and self._roster.is_elastic:
+            plan = f"starting again on {left} machine{'s' * (left > 1)}"
+        elif outcome.status and self._restarts_left and all(each.signal != signal.SIGINT for each in leavers):
             self._restarts_left -= 1
             plan = f"restart {self._options.max_restarts - self._restarts_left} of {self._options.max_restarts}"
         else:
             return outcome
-        for member in leavers:
-            member.link.send("end", **outcome._asdict())
-            self._roster.members.pop(member.link, None)
-        report = "" if running.is_growing and not running.lost else outcome.report
-        for member in set(running.members) & set(staying):
-            member.link.send("again", report=f"{report}\npaceline: {plan}.".lstrip())
+        is_as_asked = running.is_growing and not (running.lost or running.attempt.has_cause)
+        for member in running.members:
+            member.link.send("again", report=f"{'' if is_as_asked else outcome.report}\npaceline: {plan}.".lstrip())
         return None
 
+    def _dismiss(self, member: Member, outcome: Outcome) -> None:
+        member.link.send("end", **outcome._asdict())
+        self._roster.members.pop(member.link, None)
+
     def _hear_next(self) -> None:
+        held, self._held = self._held, []
+        for newcomer, terms in held:
+            if newcomer.link in self._links:
+                self._admit(newcomer, terms)
         try:
             link, message = self._inbox.get(timeout=_TICK_SECONDS)
         except Empty:
@@ -142,8 +153,10 @@ class Coordinator:
         match message:
             case {"kind": "ready", "store_port": port}:
                 member.is_ready, member.store_port = True, port
-            case {"kind": "leaving", "signal": number} if member.signal != signal.SIGINT:
-                member.signal = number
+            case {"kind": "leaving", "signal": number} if member.is_done and not member.is_main and not member.signal:
+                if number != signal.SIGUSR1:  # its part is over, and the others need not start again without it
+                    self._dismiss(member, Outcome(0))
+                return
             case {"kind": "timeout", "seconds": seconds} if seconds != self._timeout:
                 self._timeout = seconds
                 for each in self._roster.members:
@@ -167,14 +180,18 @@ class Coordinator:
 
     def _admit(self, newcomer: Member, terms: dict[str, Any]) -> None:
         if objection := self._roster.objection(newcomer, terms):
+            if any(link.silence > _DOUBT_SECONDS for link in self._roster.members):  # it may be here in place of that
+                self._held.append((newcomer, terms))
+                return
             newcomer.link.send("end", status=2, report=f"paceline: {objection}")
             if not self._attempts and not self._roster.is_stranger(terms):  # there is no telling which is right
                 self._refusal = f"paceline: {objection}"
             return
         self._roster.members[newcomer.link] = newcomer
         self._arrived_at = time.monotonic()
-        newcomer.link.send("welcome", host=socket.gethostname())
-        if self._running and self._running.make_room(self._options.grace_period or self._timeout):
+        newcomer.link.send("welcome", host=socket.gethostname(), patience=patience_for(self._timeout))
+        grace = self._options.grace_period
+        if self._running and self._running.make_room(self._timeout if grace is None else grace):
             self._tell_all("say", text=f"paceline: {newcomer.host} has come. The processes are asked to save and end.")
 
     def _tell_all(self, kind: str, **fields: Any) -> None:
@@ -188,7 +205,7 @@ def _outcome(running: Supervision) -> Outcome:
         where = [f"paceline: the launcher on {interrupted[0]} was interrupted."] * (len(running.members) > 1)
         return Outcome(128 + signal.SIGINT, "\n".join([attempt.report_interruption(), *where]).strip())
     if running.lost:
-        lines = [attempt.report()] if failures and not failures[0][1].is_consequence else []
+        lines = [attempt.report()] if attempt.has_cause else []
         for member in running.lost:
             lines.append(f"paceline: lost machine {running.members.index(member)}, {member.host}: {member.loss}.")
         return Outcome(1, "\n".join(lines))

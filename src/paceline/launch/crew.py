@@ -23,7 +23,8 @@ _SWEEP_SECONDS = 15.0
 class Crew:
     def __init__(self, job: Job, start: Message, address: str, listener: socket.socket | None, relays: bool) -> None:
         """`start` is the coordinator's order. `listener`, which is given up, is for the job's store."""
-        options, task = job.options, job.sharing_task
+        options, count = job.options, job.options.processes_per_machine or 0
+        first_local = job.task.local_rank * count if job.task else 0  # a scheduler may put several on a host
         ours, theirs = socket.socketpair()
         handed = [each.fileno() for each in (theirs, listener) if each]
         # The script's name is among the arguments so that `ps` and `pkill` find forked workers by it.
@@ -45,8 +46,7 @@ class Crew:
             "plan",
             prologue=job.prologue.statements,
             workers=[
-                environment.for_process(start["first_rank"] + index, task.local_rank if task else index)
-                for index in range(options.processes_per_machine or 0)
+                environment.for_process(start["first_rank"] + index, first_local + index) for index in range(count)
             ],
             log_dir=options.log_dir,
             tee=options.tee,
@@ -80,9 +80,9 @@ class Crew:
 
 
 def _variables(job: Job, start: Message, address: str) -> dict[str, str]:
-    options, task = job.options, job.sharing_task
+    options = job.options
     address = start["address"] if start["address"] and network.is_loopback(address) else address
-    local_size = task.local_size if task else options.processes_per_machine or 0
+    local_size = (job.task.local_size if job.task else 1) * (options.processes_per_machine or 0)
     is_local = network.is_loopback(address)
     return {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # without which a timeout on NCCL is a hang

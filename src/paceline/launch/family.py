@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,10 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def children() -> set[int]:
+    return {each.pid for each in psutil.Process().children()}
 
 
 def signal_descendants(number: int) -> bool:
@@ -63,9 +68,20 @@ class MemoryKills:
 
 def _count_memory_kills() -> int:
     with suppress(OSError):
-        if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+        if found := re.search(r"^oom_kill (\d+)", _kill_counter().read_text(), re.MULTILINE):
             return int(found[1])
     return 0
+
+
+@cache
+def _kill_counter() -> Path:
+    """That of the job's control group, in either version. The machine's also counts other people's processes."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    own = (
+        f"/sys/fs/cgroup/memory{groups.get('memory')}/memory.oom_control",
+        f"/sys/fs/cgroup{groups.get('')}/memory.events",
+    )
+    return next(filter(Path.exists, map(Path, own)), Path("/proc/vmstat"))
 
 
 def _repeat(goes_on: Callable[[], bool], seconds: float) -> None:

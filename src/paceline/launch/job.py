@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import zlib
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -54,11 +55,6 @@ class Job:
     def is_file_implicit(self) -> bool:
         return self.file in (files.own_path(), files.accelerates_path())
 
-    @property
-    def sharing_task(self) -> Placement | None:
-        """The task, if other launchers of the job share its host. It then stands for one process."""
-        return self.task if self.task and self.task.local_size > 1 and self.options.processes_per_machine == 1 else None
-
 
 def choose(flags: Layer, config_file: str | None = None) -> Choices:
     """Default < file < scheduler < environment < flags."""
@@ -91,7 +87,9 @@ def plan(program: Program, choices: Choices, processes_without_gpus: int = 1) ->
         _check_gpus(options, config)
         options = _with_machines(options, config, program)
         options = _with_processes(options, config, task, processes_without_gpus)
-    variables |= choices.handed_down | {"OMP_NUM_THREADS": str(options.num_cpu_threads_per_process)}
+    variables |= choices.handed_down
+    if "OMP_NUM_THREADS" not in options.sources.get("num_cpu_threads_per_process", ""):
+        variables["OMP_NUM_THREADS"] = str(options.num_cpu_threads_per_process)
     prologue = find_prologue(program) if options.fork else Prologue([], "fork is off")
     return Job(program, prologue, options, config, choices.file, variables, task)
 
@@ -121,6 +119,7 @@ def _from_scheduler(task: Placement) -> Layer:
         "num_machines": task.size,
         "machine_rank": task.rank,
         "rdzv_backend": "static",
+        "rdzv_id": task.job or None,
         "main_process_ip": placement.main_address(task),
         "main_process_port": placement.main_port(task),
     }
@@ -154,9 +153,15 @@ def _with_machines(options: Launch, config: Config, program: Program) -> Launch:
     return replace(
         options,
         main_process_port=options.main_process_port or _DEFAULT_PORT,
-        rdzv_id=options.rdzv_id or Path(program.name).name,
+        rdzv_id=options.rdzv_id or _name_of(program, is_open=fewest < most or options.rdzv_backend == "c10d"),
         join_timeout=options.join_timeout or config.timeout,
     )
+
+
+def _name_of(program: Program, is_open: bool) -> str:
+    """Where any machine may come, another run of the same script must not be taken for one of them."""
+    arguments = f"-{zlib.crc32(repr(program.command[1:]).encode()):08x}" if is_open else ""
+    return Path(program.name).name + arguments
 
 
 def _with_processes(options: Launch, config: Config, task: Placement | None, without_gpus: int) -> Launch:

@@ -17,6 +17,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
+from paceline.config.signals import STOP_SIGNALS
 from paceline.launch import family, preloading, worker
 from paceline.launch.child import Child
 from paceline.launch.output import Output
@@ -53,19 +54,23 @@ def main(connection: socket.socket, listener: socket.socket | None, program: Pro
             child.become(program, variables, is_preloaded)
             return
         children.append(child)
-    Keeper(Link(connection), children, launcher, plan).run(listener)
+    Keeper(Link(connection), children, launcher, plan, program).run(listener)
 
 
 class Keeper:
-    def __init__(self, link: Link, children: list[Child], launcher: int, plan: Message) -> None:
+    def __init__(self, link: Link, children: list[Child], launcher: int, plan: Message, program: Program) -> None:
         self._link, self._children, self._launcher = link, children, launcher
         self._by_pid = {child.pid: child for child in children}
         self._by_link = {child.link: child for child in children}
         self._inbox: SimpleQueue[tuple[Link | None, Message]] = SimpleQueue()
         self._memory_kills = family.MemoryKills()
-        self._kill_at = self._dump_at = self._give_up_at = math.inf
+        self._kill_at = math.inf
+        self._asked_at = self._dumped_at = math.inf
         self._stall_seconds, self._timeout = plan["stall_seconds"], plan["timeout"]
         self._has_killed = self._must_sweep = False
+        self._has_wrappers, self._is_asked_to_stop = program.kind == "executable", False
+        self._orphans: set[int] = set()
+        self._held_back: list[tuple[Child, Message]] = []
         self._store: Any = None
 
     def run(self, listener: socket.socket | None) -> NoReturn:
@@ -115,7 +120,12 @@ class Keeper:
             case {"kind": "signal", "number": signal.SIGSTOP | signal.SIGCONT | signal.SIGINT as number}:
                 family.signal_descendants(number)  # as a terminal would
             case {"kind": "signal", "number": number}:
+                self._is_asked_to_stop = True
                 self._signal(number)
+            case {"kind": "exited", "status": status} if (
+                self._has_wrappers and self._is_asked_to_stop and -status in STOP_SIGNALS
+            ):
+                self._outlast(self._by_link[source], message)  # type: ignore[index]
             case {"kind": "terminate"}:
                 for child in self._children:
                     if not child.has_ended_script:  # the others are in their exit handlers
@@ -123,7 +133,7 @@ class Keeper:
             case {"kind": "kill_after", "seconds": seconds}:
                 self._kill_at = min(self._kill_at, time.monotonic() + seconds)
             case {"kind": "where"}:
-                self._dump_at = time.monotonic() + _ANSWER_SECONDS
+                self._asked_at = time.monotonic()
                 for child in self._children:
                     child.is_asked = child.is_running
                     child.link.send("where")
@@ -133,15 +143,15 @@ class Keeper:
     def _pass_on(self, child: Child, message: Message) -> None:
         if message["kind"] == "waiting":
             # Before the timeout in any case, while there is still something to see.
-            message["level"] = child.note_wait(message["seconds"], min(self._stall_seconds, self._timeout / 2))
-            if not message["level"]:
+            if not child.is_newly_stalled(message["seconds"], min(self._stall_seconds, self._timeout / 2)):
                 return
+            message["level"] = child.stall_level
         elif message["kind"] == "timeout":
             self._timeout = message["seconds"]
         elif message["kind"] == "stack":
             child.is_asked = False
         elif message["kind"] == "ended":
-            child.has_ended_script, child.last_words = True, message.get("details", "")
+            child.has_ended_script, child.last_words = True, message.get("details", child.last_words)
         elif message["kind"] == "exited":
             child.is_running = child.is_asked = False
             message |= {"was_forced": self._has_killed, "dump": child.take_dump()}
@@ -152,6 +162,14 @@ class Keeper:
         self._link.send(**message, rank=child.rank)
         if message["kind"] == "exited" and not any(each.is_running for each in self._children):
             self._finish()
+
+    def _outlast(self, child: Child, message: Message) -> None:
+        """A shell script dies of the signal. What it was running gets it too, and has its time to save."""
+        for orphan in family.children() - self._by_pid.keys() - self._orphans:
+            self._orphans.add(orphan)
+            with suppress(ProcessLookupError):
+                os.kill(orphan, -message["status"])
+        self._held_back.append((child, message))
 
     def _finish(self) -> None:
         if self._must_sweep:
@@ -166,18 +184,18 @@ class Keeper:
         if now >= self._kill_at:
             self._kill_at, self._has_killed = math.inf, True
             self._signal(signal.SIGKILL)
-        silent = (
-            [child for child in self._children if child.is_asked] if now >= min(self._dump_at, self._give_up_at) else []
-        )
-        if now >= self._dump_at:
-            # Not the first resort: reading a stack from a signal handler is safe only while it stands still.
-            self._dump_at, self._give_up_at = math.inf, now + _TICK_SECONDS
-            for child in silent:
-                child.signal(worker.DUMP_SIGNAL)
-        elif now >= self._give_up_at:
-            self._give_up_at = math.inf
+        while self._held_back and (self._has_killed or not self._orphans & family.children()):
+            self._pass_on(*self._held_back.pop())
+        silent = [child for child in self._children if child.is_asked]
+        if now > self._dumped_at + _TICK_SECONDS:
+            self._dumped_at = math.inf
             for child in silent:
                 self._pass_on(child, {"kind": "stack", "text": child.take_dump(), "is_silent": True})
+        elif now > self._asked_at + _ANSWER_SECONDS:
+            # Not the first resort: reading a stack from a signal handler is safe only while it stands still.
+            self._asked_at, self._dumped_at = math.inf, now
+            for child in silent:
+                child.signal(worker.DUMP_SIGNAL)
 
     def _signal(self, number: int) -> None:
         for child in self._children:

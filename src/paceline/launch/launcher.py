@@ -42,6 +42,7 @@ class Launcher:
         self._listener: socket.socket | None = None
         self._signal: int | None = None
         self._terminated_at: float | None = None
+        self._interruptions = 0
         self._has_lost_main = False
         if job.options.log_dir:
             prepare_logs(job.options.log_dir)
@@ -127,10 +128,14 @@ class Launcher:
             os.kill(os.getpid(), signal.SIGSTOP)
             tell("signal", number=signal.SIGCONT)
             return None
-        if self._crew is None or number == self._signal == signal.SIGINT:
+        self._interruptions += number == signal.SIGINT
+        if self._crew is None or self._interruptions > 2:
             return Outcome(128 + number)
+        if number == signal.SIGINT and self._interruptions == 2:
+            tell("kill_after", seconds=0)
+            return None
         self._link.send("leaving", signal=number)
-        self._signal = self._signal if self._signal == signal.SIGINT else number
+        self._signal = self._signal if number == signal.SIGUSR1 else number
         tell("signal", number=number)
         if number == signal.SIGINT:
             tell("kill_after", seconds=_INTERRUPT_SECONDS)
@@ -141,7 +146,7 @@ class Launcher:
         elif number == signal.SIGTERM:
             self._terminated_at = self._terminated_at or time.monotonic()
             is_insisting = time.monotonic() - self._terminated_at > INSISTING_SECONDS
-            if is_insisting or self._job.options.grace_period:
+            if is_insisting or self._job.options.grace_period is not None:
                 tell("kill_after", seconds=0 if is_insisting else self._job.options.grace_period)
         return None
 

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 from paceline.config.errors import PacelineError
 from paceline.config.placement import LOOPBACK
-from paceline.launch.coordinator import Coordinator, patience_for
+from paceline.launch.coordinator import NOTICE_SECONDS, Coordinator, patience_for
 from paceline.launch.job import Job
 from paceline.launch.roster import terms_of
 from paceline.runtime import network
@@ -19,7 +19,6 @@ Inbox = SimpleQueue[tuple[Link | None, Message]]
 
 _CONNECT_SECONDS = 5.0
 _RETRY_SECONDS = 0.2
-_NOTICE_SECONDS = 10.0
 
 
 class Meeting:
@@ -83,14 +82,14 @@ class Meeting:
             waited = time.monotonic() - began
             if is_taken and waited > 1:  # and not by a launcher that was just leaving
                 raise PacelineError(f"Port {port} is in use by another program. Choose another --main_process_port.")
-            if self.is_main and waited > _NOTICE_SECONDS:
+            if self.is_main and waited > NOTICE_SECONDS:
                 raise PacelineError(
                     f"This is machine 0, but {host}:{port} does not lead to it ({problem}). "
                     "Check --main_process_ip, and that no other machine has --machine_rank 0."
                 )
             if waited > (options.join_timeout or 0):
                 raise PacelineError(f"After {options.join_timeout:g} s, machine 0 is not at {host}:{port}: {problem}.")
-            if waited > _NOTICE_SECONDS and not has_said:
+            if waited > NOTICE_SECONDS and not has_said:
                 has_said = True
                 self._say(f"paceline: waiting for machine 0 at {host}:{port} ({problem}).")
             time.sleep(_RETRY_SECONDS)
@@ -120,6 +119,6 @@ class Meeting:
         if heard[1]["kind"] not in ("welcome", "end"):
             link.close()
             raise OSError("what answers there is not a launcher")
-        link.patience = patience_for(job.config.timeout)
+        link.patience = heard[1].get("patience", link.patience)
         self.answer = heard[1]
         return link

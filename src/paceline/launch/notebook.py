@@ -1,5 +1,6 @@
 """Running a function from a notebook on several processes."""
 
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -41,6 +42,7 @@ def notebook_launcher(
         "machine_rank": Given(node_rank, "The argument node_rank"),
         "num_machines": Given(num_nodes or 1, "The argument num_nodes"),
     }
+    options.setdefault("rdzv_id", "a notebook")
     config_file = options.pop("config_file", None)
     flags = {name: given for name, given in renamed.items() if given.value is not None}
     choices = job.choose(
@@ -52,6 +54,6 @@ def notebook_launcher(
         planned = job.plan(Program("module", [call.__name__, str(folder)]), choices)
         outcome = Launcher(planned, cleanup, relays_output=True).run()
         if outcome.status:
-            raise PacelineError(outcome.report.removeprefix("paceline: "))
+            raise PacelineError(re.sub("(?m)^paceline: ", "", outcome.report))
         result: T = call.read_result(folder)
         return result

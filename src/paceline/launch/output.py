@@ -6,7 +6,6 @@ import select
 import sys
 import tempfile
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 from paceline.config.errors import PacelineError
@@ -82,7 +81,9 @@ class Output:
             end = whole if can_wait else len(held)
             if end:
                 text = held[:end] if is_mid_line else label + held[:end]
-                _show(stream, _LINE_START.sub(label, text))
+                if not _show(stream, _LINE_START.sub(label, text)):
+                    os.close(reading)  # so that the process learns of it, as it would without a log or a label
+                    return
                 held, is_mid_line = held[end:], not text.endswith((b"\n", b"\r"))
             if not data and (is_ready or is_ending):
                 return
@@ -97,7 +98,14 @@ class Output:
                 print(f"paceline: cannot write {path} any more: {error.strerror}.", file=sys.stderr)
 
 
-def _show(stream: int, data: bytes) -> None:
-    with _screen, suppress(OSError):
+def _show(stream: int, data: bytes) -> bool:
+    """False if nobody reads the screen any more."""
+    with _screen:
         while data:
-            data = data[os.write(stream, data) :]
+            try:
+                data = data[os.write(stream, data) :]
+            except BlockingIOError:
+                select.select([], [stream], [])
+            except OSError:
+                return False
+    return True

@@ -14,17 +14,23 @@ from paceline.config import environment
 def preload(statements: list[str], folder: str) -> bool:
     """Return whether a fork of this process is as good as a new one for a script in `folder`."""
     variables, files = environment.read_all(), _open_files()
+    set_early: set[str] = set()
     gc.disable()  # a fifth of the import's time would go on searching for garbage
     try:
-        exec("\n".join(statements), {})
+        for statement in statements:
+            before = environment.read_all()
+            exec(statement, {"os": os})
+            if statement.startswith("os."):
+                set_early |= {name for name, value in environment.read_all().items() if before.get(name) != value}
     except Exception:  # which each process will raise for itself, in the right place
         is_fit = False
     else:
         is_fit = _open_files() <= files and _is_single_threaded() and not _hides_modules(folder)
     gc.freeze()  # the collector would copy every page that it looks at
     gc.enable()
-    if not is_fit:
-        environment.replace_all(variables)
+    # The script sets its variables again, each in its place among the imports that are left to it.
+    kept = {name: value for name, value in environment.read_all().items() if is_fit and name not in set_early}
+    environment.replace_all(variables | kept)
     return is_fit
 
 

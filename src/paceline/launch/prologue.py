@@ -29,7 +29,8 @@ class Prologue(NamedTuple):
 def find_prologue(program: Program) -> Prologue:
     if program.kind == "executable" or sys.platform != "linux":
         return Prologue([], "forking is for Python scripts on Linux")
-    statements, has_torch, obstacle = ["import os"], False, "the script does not import torch at its top"
+    statements: list[str] = []
+    has_torch, obstacle = False, "the script does not import torch at its top"
     try:
         for place, node in _statements(program):
             packages = _imported(node)

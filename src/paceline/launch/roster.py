@@ -1,5 +1,6 @@
 """Which machines are in a job, and in what order."""
 
+import socket
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -9,7 +10,15 @@ from paceline.launch.job import Job
 from paceline.runtime.links import Link
 
 # A machine that differed in one of these would train something else, and might get no error for it.
-_SHARED_SETTINGS = ("mixed_precision", "gradient_accumulation_steps", "split_batches", "dispatch_batches", "cpu")
+_SHARED_SETTINGS = (
+    "mixed_precision",
+    "gradient_accumulation_steps",
+    "split_batches",
+    "dispatch_batches",
+    "cpu",
+    "tune",
+    "transport",
+)
 
 
 def terms_of(job: Job) -> dict[str, Any]:
@@ -36,6 +45,8 @@ class Member:
     is_ready: bool = False
     store_port: int | None = None
     is_done: bool = False
+    is_warned: bool = False
+    """It has had SIGUSR1, which a script is free to ignore."""
     signal: int | None = None
     """The signal that has told it to leave."""
     loss: str | None = None
@@ -45,19 +56,20 @@ class Member:
 class Roster:
     def __init__(self, job: Job) -> None:
         self.fewest, self.most = job.options.num_machines
+        self.is_elastic = self.fewest < self.most
         self.members: dict[Link, Member] = {}
         self._terms = terms_of(job)
 
     def objection(self, newcomer: Member, terms: dict[str, Any]) -> str | None:
         for name, own in self._terms.items():
             if terms.get(name) != own:
-                return f"{newcomer.host} has {name} {terms.get(name)}, but the job's main machine has {own}."
+                advice = " Run one command on all, or give them one --rdzv_id." * (name == "rdzv_id")
+                return f"{newcomer.host} has {name} {terms.get(name)}, but the job's main machine has {own}.{advice}"
+        if newcomer.claimed_rank == 0 and not newcomer.is_main:
+            return _clash(0, socket.gethostname(), newcomer.host)
         for member in self.members.values():
             if newcomer.claimed_rank is not None and member.claimed_rank == newcomer.claimed_rank:
-                return (
-                    f"Two launchers claim machine rank {member.claimed_rank}: on {member.host} and on {newcomer.host}. "
-                    "Give each machine its own --machine_rank, and each job its own --main_process_port."
-                )
+                return _clash(newcomer.claimed_rank, member.host, newcomer.host)
         others = sum(not member.is_main for member in self.members.values())
         if not newcomer.is_main and others == self.most - 1:
             return f"{newcomer.host} cannot join: the job has its {self.most} machines."
@@ -86,3 +98,10 @@ class Roster:
         ranks = {member.claimed_rank for member in members}
         missing = [] if None in ranks else [str(rank) for rank in range(self.most) if rank not in ranks]
         return text + (f", but not machine rank {', '.join(missing)}" if missing else "")
+
+
+def _clash(rank: int, one: str, other: str) -> str:
+    return (
+        f"Two launchers claim machine rank {rank}: on {one} and on {other}. "
+        "Give each machine its own --machine_rank, and each job its own --main_process_port."
+    )

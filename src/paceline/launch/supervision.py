@@ -13,6 +13,8 @@ from paceline.runtime.links import Message
 
 _EXIT_SECONDS = 30.0  # for a failed script's exit handlers, before the others are stopped
 _STOP_SECONDS = 10.0  # from SIGTERM to SIGKILL, after a failure
+_LINGER_SECONDS = 8.0
+_CAUSE_SECONDS = 4.0
 _STACK_SECONDS = 5.0
 
 
@@ -21,8 +23,7 @@ class Supervision:
         self.members = members
         self.attempt = Attempt([member.host for member in members for _ in range(member.processes)])
         self.is_growing = False
-        self._has_stopped = False
-        self._stop_at = self._report_at = math.inf
+        self._stop_at = self._report_at = self._explain_at = math.inf
         self._wait: Message = {}
         self._stacks: dict[int, Message] = {}
         self._reported: set[tuple[frozenset[str], int]] = set()
@@ -40,17 +41,24 @@ class Supervision:
         match message:
             case {"kind": "ended" | "exited" as kind, "status": status}:
                 self.attempt.note(message)
-                if status and kind == "exited":
-                    self.stop()
-                elif status and not message["is_saving"]:  # stopping the others would cost the checkpoint
-                    self._stop_at = min(self._stop_at, time.monotonic() + _EXIT_SECONDS)
-            case {"kind": "waiting"} if self._report_at == math.inf and not self._has_stopped:
+                if status:
+                    self._note_failure(has_exited=kind == "exited", may_linger=message.get("may_linger", False))
+            case {"kind": "heeded"}:
+                for each in self.members:
+                    each.signal = each.signal or (signal.SIGUSR1 if each.is_warned else None)
+            case {"kind": "waiting"} if self._report_at == math.inf and not self.attempt.is_stopping:
                 self._wait, self._stacks, self._report_at = message, {}, time.monotonic() + _STACK_SECONDS
                 self.tell_all("where")
             case {"kind": "stack", "rank": rank}:
                 self._stacks[rank] = message
-            case {"kind": "leaving", "signal": signal.SIGINT}:
-                self.stop()
+            case {"kind": "leaving", "signal": signal.SIGUSR1}:
+                member.is_warned = True
+            case {"kind": "leaving", "signal": number} if member.signal != signal.SIGINT:
+                member.signal = number
+                if number == signal.SIGINT:
+                    self.stop()
+                elif member.is_done:  # it has no process left to pass the request on to the others
+                    self.tell_all("terminate")
             case {"kind": "closed"} if not member.is_done:
                 self.stop(0)  # nothing can be saved without it, and the others may be stuck on its sockets
             case {"kind": "done"}:
@@ -63,6 +71,9 @@ class Supervision:
             self._report_stall()
         if now > self._stop_at:
             self.stop()
+        if now > self._explain_at and not self.attempt.is_stopping:
+            self._explain_at = math.inf
+            self.tell_all("say", text=self.attempt.report_lingering())
 
     def stop(self, seconds: float = _STOP_SECONDS) -> None:
         if self._report_at < math.inf:
@@ -70,16 +81,21 @@ class Supervision:
         for member in self.members:
             if member.signal != signal.SIGINT:  # its launcher has seen to it
                 member.link.send("kill_after", seconds=seconds)
-                if not self._has_stopped:
+                if not self.attempt.is_stopping:
                     member.link.send("terminate")
-        self._has_stopped = self.attempt.is_stopping = True
+        self.attempt.is_stopping = True
         self._stop_at = math.inf
 
     def make_room(self, grace_period: float) -> bool:
         """Ask the processes to save and end, so that they can start again with one more machine."""
-        if self.attempt.endings or self.attempt.is_stopping or any(member.signal for member in self.members):
+        if (
+            self.attempt.endings
+            or self.attempt.is_stopping
+            or self.is_growing
+            or any(member.signal for member in self.members)
+        ):
             return False
-        self.is_growing = self.attempt.is_stopping = True
+        self.is_growing = self.attempt.expects_sigterm = True
         self.tell_all("terminate")
         self.tell_all("kill_after", seconds=grace_period)
         return True
@@ -87,6 +103,16 @@ class Supervision:
     def tell_all(self, kind: str, **fields: Any) -> None:
         for member in self.members:
             member.link.send(kind, **fields)
+
+    def _note_failure(self, has_exited: bool, may_linger: bool) -> None:
+        now = time.monotonic()
+        if has_exited and (self.attempt.has_cause or self.is_growing):
+            self.stop()
+        elif has_exited:  # the cause may be on its way out through a `finally`
+            self._stop_at = min(self._stop_at, now + _CAUSE_SECONDS)
+        elif not may_linger:  # in a debugger, or for a background save that stopping the others would cost
+            self._stop_at = min(self._stop_at, now + _EXIT_SECONDS)
+            self._explain_at = now + _LINGER_SECONDS if len(self.attempt.failures()) == 1 else self._explain_at
 
     def _start(self, number: int) -> None:
         starts = list(accumulate((member.processes for member in self.members), initial=0))

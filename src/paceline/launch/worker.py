@@ -4,6 +4,7 @@ import builtins
 import faulthandler
 import os
 import pkgutil
+import re
 import signal
 import socket
 import sys
@@ -24,7 +25,8 @@ from paceline.runtime.links import Link
 
 DUMP_SIGNAL = signal.SIGURG  # which a process that is not yet listening ignores
 _LONGEST_TRACEBACK = 100_000
-_LAUNCH = f"{Path(__file__).parent}{os.sep}"
+_LOST_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe)|NCCL.*remote process exited", re.DOTALL)
+LAUNCH_FOLDER = f"{Path(__file__).parent}{os.sep}"
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
@@ -34,13 +36,14 @@ def run(program: Program, connection: int, dump: int) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(dump, all_threads=False)
     faulthandler.register(DUMP_SIGNAL, dump, all_threads=False)
+    os.register_at_fork(after_in_child=faulthandler.disable)  # a child's crash is not this process's
     watch.start(Link(socket.socket(fileno=connection)))
     reported: list[BaseException] = []
     usual_hook = sys.excepthook
     sys.excepthook = lambda kind, error, where: None if error in reported else usual_hook(kind, error, where)
     try:
         main, code = _load(program)
-        sys.modules["__main__"] = main
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # the second is multiprocessing's name for it
         exec(code, vars(main))
     except SystemExit as leaving:
         site = describe_site(reversed(list(traceback.walk_tb(leaving.__traceback__))))
@@ -53,12 +56,14 @@ def run(program: Program, connection: int, dump: int) -> None:
     except BaseException as error:
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
         error.__traceback__ = _without_runner(error.__traceback__)
-        if lifeline.is_attached():
+        if lifeline.is_attached() and sys.stderr is sys.__stderr__:  # a script's own log gets the traceback too
             reported.append(error)
-            _report_end(status, details=_describe(error), is_consequence=isinstance(error, PeerLostError))
+        # The hook may be a debugger's.
+        _report_end(status, details=_describe(error), has_lost_peer=_has_lost_peer(error), may_linger=True)
         sys.last_value = error  # by which exit handlers tell a crash
         sys.excepthook(type(error), error, error.__traceback__)  # the script's own, or an error tracker's
         reported.clear()  # or the script's objects would outlive the modules that they need to close
+        _report_end(status)
         raise SystemExit(status) from None
     _report_end(0)
 
@@ -90,11 +95,15 @@ def _load(program: Program) -> tuple[ModuleType, CodeType]:
 
 def _report_end(status: int, **fields: Any) -> None:
     is_saving = any(thread.name == "paceline-save" for thread in threading.enumerate())
-    lifeline.tell("ended", status=status, is_saving=is_saving, **fields)
+    lifeline.tell("ended", status=status, **({"may_linger": is_saving} | fields))
+
+
+def _has_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, PeerLostError) or (isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))))
 
 
 def _without_runner(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_LAUNCH):
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(LAUNCH_FOLDER):
         frames = frames.tb_next
     return frames
 

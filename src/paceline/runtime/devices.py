@@ -1,5 +1,7 @@
 """Choosing this process's device."""
 
+import socket
+
 import torch
 import torch.distributed as dist
 
@@ -23,13 +25,12 @@ def choose_device(placement: Placement, cpu: bool) -> torch.device:
         return torch.device("cpu")
     if placement.size > 1 and not can_communicate(kind):
         raise PacelineError(f"{kind.type} cannot run several processes. Use one, or pass --cpu.")
-    if placement.scheduler and accelerator_count() == 1:
-        return torch.device(kind.type, 0)  # the scheduler shows each task its own, as with --gpus-per-task
-    if placement.local_size > accelerator_count():
-        raise PacelineError(
-            f"{placement.local_size} processes on this machine need as many {kind.type} devices, "
-            f"but {accelerator_count()} can be seen. Start fewer processes, or pass --cpu."
-        )
-    if placement.size > 1:
-        torch.accelerator.set_device_index(placement.local_rank)
+    if placement.size > 1:  # a scheduler may show each task only its own, as with --gpus-per-task
+        torch.accelerator.set_device_index(placement.local_rank % accelerator_count())
     return torch.device(kind.type, torch.accelerator.current_device_index())
+
+
+def identify(device: torch.device) -> str:
+    """Equal for processes of one host that have the same device, whatever number each knows it by."""
+    properties = getattr(torch.get_device_module(device), "get_device_properties", lambda _: None)(device)
+    return f"{device.type} {getattr(properties, 'uuid', device.index)} on {socket.gethostname()}"

@@ -4,7 +4,6 @@ import json
 import math
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -21,7 +20,8 @@ class Link:
         self.patience = math.inf
         """How long the other end may be silent. It beats only if it listens with `beats=True`."""
         self.has_fallen_silent = False
-        self._heard_at = time.monotonic()
+        self.silence = 0.0
+        """Counted in beats, since the clock also runs while a job is suspended."""
         self._sending = threading.Lock()
         self._reader: threading.Thread | None = None
 
@@ -59,7 +59,7 @@ class Link:
     def _read(self, hear: Callable[["Link", Message], object]) -> None:
         with suppress(OSError, ValueError, RecursionError), self.socket.makefile("rb") as lines:
             while (line := lines.readline(_LONGEST_LINE)).endswith(b"\n"):
-                self._heard_at = time.monotonic()
+                self.silence = 0.0
                 if line != b"\n":
                     hear(self, {"kind": None, **json.loads(line)} if line[:1] == b"{" else {"kind": None})
         hear(self, {"kind": "closed"})
@@ -68,7 +68,8 @@ class Link:
         assert self._reader is not None
         while self._reader.is_alive():
             self._reader.join(_BEAT_SECONDS)
-            if time.monotonic() - self._heard_at > self.patience:
+            self.silence += _BEAT_SECONDS
+            if self.silence > self.patience:
                 self.has_fallen_silent = True
                 self._shut(socket.SHUT_RDWR)  # which also frees a sender that waits on a cut link
             elif self._sending.acquire(blocking=False):

@@ -9,7 +9,7 @@ from paceline.shm import backend, frames
 
 def all_gather_bytes(group: dist.ProcessGroup, call: str, data: bytes) -> list[bytes]:
     try:
-        return group.all_gather_bytes(call, data) if backend.is_ours(group) else frames.all_gather(group, data)
+        return group.all_gather_bytes(call, data) if backend.has_channel(group) else frames.all_gather(group, data)
     except PacelineError:
         raise
     except RuntimeError as error:

@@ -30,6 +30,8 @@ def connect(placement: Placement, timeout: timedelta) -> tuple[dist.Store, dict[
     host, port = main_address(placement), main_port(placement)
     if host is None:
         raise PacelineError(f"{placement.scheduler} does not say where task 0 runs. {_NAME_THE_HOST}")
+    if port is None:
+        raise PacelineError(f"{placement.scheduler} gives the job no id. Set MASTER_PORT to a port of its own.")
     try:
         address = network.resolve(host)
     except OSError as error:

@@ -18,13 +18,13 @@ import torch
 import torch.distributed as dist
 
 from paceline.config import environment, internals
-from paceline.config.errors import PacelineError, require_same
+from paceline.config.errors import PacelineError, name_processes, ranks_by_side, require_same
 from paceline.config.placement import Placement, read_placement
 from paceline.config.settings import Config
 from paceline.config.sites import call_site
 from paceline.runtime import exiting, lifeline, store
 from paceline.runtime.cores import own_cpus, usable_core_count
-from paceline.runtime.devices import can_communicate, choose_device
+from paceline.runtime.devices import can_communicate, choose_device, identify
 from paceline.runtime.generators import seed_generators
 from paceline.runtime.messages import all_gather_bytes
 from paceline.runtime.stopping import StopSignals
@@ -125,11 +125,20 @@ class World:
     def should_stop(self) -> bool:
         signals = self.signals
         signals.listen()
-        signals.is_agreed = signals.is_agreed or any(self.exchange("should_stop", signals.is_requested))
+        if not signals.is_agreed and any(self.exchange("should_stop", signals.is_requested)):
+            signals.is_agreed = True
+            lifeline.tell("heeded")
         return signals.is_agreed
 
     def adopt(self, device: torch.device, config: Config) -> None:
         """Serve one more `Accelerator`, with its device and settings."""
+        if self.size > 1 and device.type != "cpu":
+            for name, ranks in ranks_by_side(dict(enumerate(self.exchange("Accelerator()", identify(device))))).items():
+                if len(ranks) > 1:
+                    raise PacelineError(
+                        f"{name_processes(ranks).capitalize()} have one device, {name}: a machine needs as many "
+                        "devices as processes. Start fewer processes, or pass --cpu."
+                    )
         if self.size > 1:
             self.group(device)
         if device.type != "cpu":

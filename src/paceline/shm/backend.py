@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 NAME = "shm"
 
 
-def is_ours(group: dist.ProcessGroup) -> TypeGuard["ChannelGroup"]:
+def has_channel(group: dist.ProcessGroup) -> TypeGuard["ChannelGroup"]:
     return hasattr(group, "channel")
 
 
 def transport_of(group: dist.ProcessGroup) -> str:
-    return group.transport if is_ours(group) else "gloo"
+    return group.transport if has_channel(group) else "gloo"
 
 
 def register() -> str:

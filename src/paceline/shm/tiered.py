@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -48,6 +49,10 @@ class TieredGroup(ChannelGroup):
     def all_gather_bytes(self, name: str, data: bytes) -> list[bytes]:
         return self._queue.run(self._all_gather_bytes, name, data)
 
+    def barrier(self, opts: Any = None, **_: Any) -> Any:
+        self._queue.run(lambda: None)  # as gloo's does, it waits for the calls before it
+        return self._gloo.barrier(opts or dist.BarrierOptions())
+
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:
         tensors, op = listed(tensors), reduction(opts)
         if len(tensors) != 1 or tensors[0].is_sparse or op not in algorithms.REDUCTIONS:
@@ -60,7 +65,9 @@ class TieredGroup(ChannelGroup):
         algorithms.all_reduce(self.channel, call, flat, combine)
         if self._leaders is not None:
             with self._crossing("all_reduce"):
-                self._leaders.allreduce([flat], getattr(dist.ReduceOp, combine.upper())).wait()
+                sent = flat.int() if flat.dtype == torch.int16 else flat  # which gloo lacks
+                self._leaders.allreduce([sent], getattr(dist.ReduceOp, combine.upper())).wait()
+                flat.copy_(sent)
         algorithms.broadcast(self.channel, call, flat, 0)
         if op == "avg":
             algorithms.divide(flat, self.size())
