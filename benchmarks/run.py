@@ -1,6 +1,7 @@
 """Time Paceline beside its peers, and print the tables of docs/performance.md."""
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -10,6 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean, median
 
+from layout_worker import LLAMAS
 from start import bench_start
 from workloads import STATES, WORKLOADS
 
@@ -85,6 +87,32 @@ def bench_all_reduce(options, paceline):
         print(f"| {int(size):,} | {gloo:,.0f} µs | {shm:,.0f} µs | {spread(ratios)} | {copy:,.1f} µs |")
 
 
+def bench_layouts(options, paceline):
+    print("| Model | Layout | By hand on gloo | Paceline | Speed-up | Memory by hand | Paceline's memory |")
+    print("|---|---|---|---|---|---|---|")
+    for name, layout in itertools.product(LLAMAS, ("shard", "tensor")):
+        launchers = {"torch": torchrun(options), "paceline": [*paceline[:-1], f"--{layout}={options.processes}", "-n"]}
+        pairs = [
+            [
+                run_job(launcher, "layout_worker.py", library, layout, name, processes=options.processes)
+                for library, launcher in launchers.items()
+            ]
+            for _ in range(options.rounds)
+        ]
+        for theirs, ours in pairs:
+            if not all(
+                math.isclose(*pair, rel_tol=1e-4) for pair in zip(theirs["losses"], ours["losses"], strict=True)
+            ):
+                sys.exit(f"The two did not train {name} alike:\n{theirs}\n{ours}")
+        ms, peak = ([median(pair[side][key] for pair in pairs) for side in (0, 1)] for key in ("ms", "peak_mib"))
+        speed_up = spread([theirs["ms"] / ours["ms"] for theirs, ours in pairs])
+        print(
+            f"| {name} | {layout} | {ms[0]:.0f} ms | {ms[1]:.0f} ms | {speed_up} "
+            f"| {peak[0]:.0f} MiB | {peak[1]:.0f} MiB |",
+            flush=True,
+        )
+
+
 def bench_checkpoints(options, paceline):
     launchers = {"accelerate": torchrun(options), "paceline": paceline}
     for name in options.states:
@@ -128,6 +156,7 @@ def main():
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument("--folder", default=".", help="a folder on the disk that checkpoints are timed on")
     benches = {"step": bench_steps, "all_reduce": bench_all_reduce, "checkpoint": bench_checkpoints}
+    benches["layouts"] = bench_layouts
     benches["start"] = lambda options, _: bench_start(options, torchrun(options), spread)
     parser.add_argument("--only", choices=benches)
     options = parser.parse_args()

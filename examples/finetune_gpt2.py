@@ -94,9 +94,10 @@ def main():
             optimizer.zero_grad()
     accelerator.print(f"Perplexity after: {perplexity(accelerator, model, validation_loader):.1f}")
 
-    if arguments.output and accelerator.is_main_process:
-        model.save_pretrained(arguments.output)
-        tokenizer.save_pretrained(arguments.output)
+    if arguments.output:
+        accelerator.save_model(model, arguments.output)
+        if accelerator.is_main_process:
+            tokenizer.save_pretrained(arguments.output)
     accelerator.end_training()
 
 

@@ -29,6 +29,9 @@ class Plain:
     def prepare_data_loader(self, loader, **_):
         return loader
 
+    def get_state_dict(self, model):
+        return model.state_dict()
+
     def backward(self, loss, count=None, reduction=None, **options):
         loss.backward(**options)
 
@@ -105,7 +108,7 @@ def fit(accelerator, model, loader, loss_of=squared_error, optimizer=None, epoch
                 accelerator.backward(loss, **options)
                 optimizer.step()
                 optimizer.zero_grad()
-    return model.state_dict()
+    return accelerator.get_state_dict(model)
 
 
 def assert_windows_match_plain(script, batch, layouts=((2, 1), (3, 1), (1, 2), (2, 3)), tolerance=1e-12):

@@ -101,10 +101,9 @@ def test_files_that_ask_for_nothing(tmp_path, content):
         ("tpu_use_cluster: true", "tpu_use_cluster on line 1 .* asks for a TPU"),
         ("compute_environment: AMAZON_SAGEMAKER", "asks for Amazon SageMaker"),
         ("distributed_type: MEGATRON_LM", "asks for Megatron-LM"),
-        ("distributed_type: FSDP", "asks for FSDP"),
         ("distributed_type: DEEPSPEED", "asks for DeepSpeed"),
-        ("parallelism_config:\n  parallelism_config_tp_size: 2", "asks for tensor"),
-        ("dynamo_config:\n  backend: INDUCTOR", "call torch.compile"),
+        ("parallelism_config:\n  parallelism_config_sp_size: 2", "sequence parallelism"),
+        ("dynamo_config:\n  mode: max-autotune", "call torch.compile"),
     ],
 )
 def test_bad_file_names_the_place_and_the_cause(tmp_path, content, pattern):
@@ -124,7 +123,28 @@ def test_any_file_gives_settings_or_a_paceline_error(tmp_path_factory, content):
     except PacelineError as error:
         assert "config.yaml" in str(error)
     else:
-        assert choices.config.mixed_precision in ("no", "bf16", "fp16")
+        assert choices.config.mixed_precision in ("no", "bf16", "fp16", "fp8")
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "expected"),
+    [
+        ("distributed_type: FSDP", {}, ("all", 1, (), False)),
+        ("fsdp_config:\n  fsdp_offload_params: true", {}, (1, 1, (), False)),
+        ("fsdp_config:\n  fsdp_offload_params: true", {"use_fsdp": True}, ("all", 1, (), True)),
+        (
+            "distributed_type: FSDP\nfsdp_config:\n  transformer_layer_cls_to_wrap: A, B",
+            {},
+            ("all", 1, ("A", "B"), False),
+        ),
+        ("distributed_type: FSDP", {"fsdp_sharding_strategy": "HYBRID_SHARD"}, ("machine", 1, (), False)),
+        ("distributed_type: FSDP\nparallelism_config:\n  dp_shard_size: 4\n  tp_size: 2", {}, (4, 2, (), False)),
+        ("shard: 2\nblocks: [A, layers.*]", {"tensor": "2"}, (2, 2, ("A", "layers.*"), False)),
+    ],
+)
+def test_layouts(tmp_path, content, flags, expected):
+    config = read(tmp_path, content, **flags).config
+    assert (config.shard, config.tensor, config.blocks, config.cpu_offload) == expected
 
 
 def test_flags_override_what_a_file_turns_on(tmp_path, monkeypatch):
@@ -132,7 +152,8 @@ def test_flags_override_what_a_file_turns_on(tmp_path, monkeypatch):
     assert not read(tmp_path, "distributed_type: MULTI_GPU", cpu=True).options.multi_gpu
     assert not read(tmp_path, "use_cpu: true", multi_gpu=True).config.cpu
     assert read(tmp_path, "distributed_type: MULTI_CPU\nuse_cpu: false").config.cpu
-    assert read(tmp_path, "dynamo_backend: inductor\ntune: no", dynamo_backend="no").config.tune is False
+    assert read(tmp_path, "dynamo_config:\n  backend: INDUCTOR").config.compile == "inductor"
+    assert read(tmp_path, "dynamo_backend: inductor", dynamo_backend="no").config.compile is False
     assert read(tmp_path, "processes_per_machine: 8", num_processes=2).options.processes_per_machine is None
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     assert read(tmp_path, "gpu_ids: 0,1").options.gpu_ids == "all"

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pytest
 from support import launch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -13,6 +14,12 @@ def test_demo_reaches_one_accuracy_on_any_number_of_processes():
     outputs = [launch("-n", processes, EXAMPLES / "digits.py", check=True).stdout for processes in (1, 2, 3)]
     (accuracy,) = {re.search(r"Accuracy: ([\d.]+)%", output)[1] for output in outputs}
     assert float(accuracy) > 97
+
+
+def test_sharded_finetuning_has_the_losses_of_one_process_in_a_quarter_of_its_bytes():
+    outputs = [launch("-n", n, EXAMPLES / "finetune_sharded.py", "--samples", 10, check=True).stdout for n in (1, 4)]
+    one, four = ([float(each) for each in re.findall(r"(?:loss|holds) ([\d.]+)", output)] for output in outputs)
+    assert len(one) == 3 and four[:2] == pytest.approx(one[:2], abs=2e-4) and four[2] <= 0.3 * one[2]
 
 
 def test_finetuning_on_a_file_saved_on_windows(tmp_path):

@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fixtures.make import Box
+from layouts import Llama, Tower, expected, in_layout, train
 from resuming import Script, assert_resumes
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import (
     PACELINE,
     Plain,
@@ -27,7 +28,7 @@ from support import (
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import Accelerator, notebook_launcher, set_seed
+from paceline import Accelerator, Parallelism, init_empty_weights, notebook_launcher, set_seed
 
 pytestmark = pytest.mark.gpu
 PROCESSES = pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.gpu(count=2))])
@@ -202,3 +203,56 @@ def test_batchnorm_against_another_call_is_refused_on_nccl():
         accelerator.wait_for_everyone()
 
     assert_refused(2, script, "BatchNorm", "wait_for_everyone at ")
+
+
+def on_cpu(results):
+    return [(to_cpu(weights), norms) for weights, norms in results]
+
+
+@pytest.mark.gpu(count=2)
+@pytest.mark.parametrize("layout", ["shard", "tensor", "context"])
+def test_split_llama_matches_plain_pytorch(layout):
+    assert_all_close(on_cpu(in_layout(layout, train, Llama, plan=None)), expected(train, Llama), 1e-5)
+
+
+@pytest.mark.gpu(count=2)
+@pytest.mark.parametrize("offloads", [False, True])
+def test_empty_model_is_sharded_filled_and_trained(tmp_path, offloads):
+    def script(accelerator):
+        with init_empty_weights():
+            model = Tower()
+        accelerator.load_model(accelerator.prepare(model), tmp_path)
+        assert model.stem.weight.is_cpu == offloads
+        return train(accelerator, Tower, model)
+
+    save_file(Tower().state_dict(), tmp_path / "model.safetensors")
+    results = on(2, script, parallelism=Parallelism(shard=2, cpu_offload=offloads))
+    assert_all_close(on_cpu(results), expected(train, Tower), 1e-7)
+
+
+@pytest.mark.parametrize("options", [{"activation_checkpointing": True}, {"compile": True}])
+def test_recomputed_or_compiled_blocks(options):
+    assert_all_close(on_cpu(on(1, train, Tower, **options)), expected(train, Tower), 1e-7)
+
+
+def test_fp8_kernels_take_any_number_of_rows():
+    def script(accelerator):
+        torch.manual_seed(0)
+        model = accelerator.prepare(nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))))
+        accelerator.backward(model(torch.ones(7, 64, device=accelerator.device)).square().mean())
+        return model[1].weight.grad.flatten().cpu()
+
+    pytest.importorskip("torchao")
+    narrow, wide = (on(1, script, mixed_precision=name)[0] for name in ("fp8", "bf16"))
+    assert torch.cosine_similarity(narrow, wide, 0) > 0.98 and not torch.equal(narrow, wide)
+
+
+@PROCESSES
+def test_powersgd_gives_the_cpus_result(processes):
+    def script(accelerator):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, 3)).double()
+        return to_cpu(fit(accelerator, model, DataLoader(regression_data(48), 12)))
+
+    options = {"gradient_compression": "powersgd", "powersgd_rank": 2}
+    assert_all_close(on(processes, script, **options), on(1, script, cpu=True, **options)[0], 1e-7)

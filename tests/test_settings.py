@@ -26,7 +26,7 @@ def test_arguments_beat_flags_beat_the_environment_beats_the_file(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("mixed_precision", "fp8"),
+        ("mixed_precision", "fp4"),
         ("gradient_accumulation_steps", 0),
         ("gradient_accumulation_steps", 1.5),
         ("gradient_accumulation_steps", True),
@@ -47,7 +47,9 @@ def test_any_value_gives_a_setting_or_a_paceline_error(name, value):
     except PacelineError as error:
         assert name in str(error)
     else:
-        assert getattr(config, name) is not None and isinstance(getattr(config, name), settings.SETTINGS[name].type)
+        assert getattr(config, name) is not None and isinstance(
+            getattr(config, name), tuple if name == "blocks" else settings.SETTINGS[name].type
+        )
 
 
 @pytest.mark.parametrize(

@@ -324,7 +324,7 @@ def test_replicas_that_come_apart_are_caught():
         (lambda rank: nn.Linear(2, 2 + rank), "(3, 2)"),
         (lambda rank: nn.Linear(2, 2, bias=bool(rank)), "number of parameters"),
         (lambda rank: nn.LazyLinear(2), "no shape yet"),
-        (lambda rank: nn.Linear(2, 2, device="meta" if rank else "cpu"), "meta device"),
+        (lambda rank: nn.Linear(2, 2, device="meta" if rank else "cpu"), "without values"),
         (lambda rank: regression_data(4), "DataLoader"),
         (lambda rank: [nn.Linear(2, 2)], "argument of its own"),
         (lambda rank: nn.Linear(2, 2) if rank else DataLoader([1]), "what to prepare"),

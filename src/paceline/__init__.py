@@ -7,14 +7,28 @@ from paceline.config.errors import PacelineError
 
 if TYPE_CHECKING:
     from paceline.accelerator import Accelerator
+    from paceline.config.parallelism import Parallelism
     from paceline.launch.notebook import notebook_launcher
+    from paceline.local_sgd import LocalSGD
+    from paceline.parallel.empty import init_empty_weights
     from paceline.runtime.world import set_seed
 
-__all__ = ["Accelerator", "PacelineError", "notebook_launcher", "set_seed"]
+__all__ = [
+    "Accelerator",
+    "LocalSGD",
+    "PacelineError",
+    "Parallelism",
+    "init_empty_weights",
+    "notebook_launcher",
+    "set_seed",
+]
 
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
     "Accelerator": "paceline.accelerator",
+    "LocalSGD": "paceline.local_sgd",
+    "Parallelism": "paceline.config.parallelism",
+    "init_empty_weights": "paceline.parallel.empty",
     "notebook_launcher": "paceline.launch.notebook",
     "set_seed": "paceline.runtime.world",
 }

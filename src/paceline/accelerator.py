@@ -14,13 +14,15 @@ from torch.utils.data import DataLoader
 from paceline.checkpoint.background import PendingSave
 from paceline.config import kinds, settings
 from paceline.config.errors import PacelineError
+from paceline.config.parallelism import Parallelism
 from paceline.data import gathering
 from paceline.data.loader import LoaderOptions, PreparedLoader
 from paceline.data.loops import Loops
-from paceline.precision.autocast import Precision
 from paceline.precision.scaler import LossScaler
 from paceline.runtime import collectives
+from paceline.runtime.layout import Layout
 from paceline.runtime.world import join
+from paceline.state import weights
 from paceline.state.checkpoints import Checkpoints
 from paceline.training import clipping
 from paceline.training.engine import Engine
@@ -48,6 +50,11 @@ class Accelerator:
         split_batches: bool | None = None,
         dispatch_batches: bool | None = None,
         cpu: bool | None = None,
+        parallelism: Parallelism | None = None,
+        activation_checkpointing: bool | None = None,
+        compile: bool | str | None = None,
+        gradient_compression: str | None = None,
+        powersgd_rank: int | None = None,
         tune: bool | None = None,
         enable_cpu_affinity: bool | None = None,
         transport: str | None = None,
@@ -56,12 +63,15 @@ class Accelerator:
         project_dir: Location | None = None,
         keep_checkpoints: int | None = None,
     ) -> None:
-        self.config = config = settings.resolve(locals())
+        if not isinstance(parallelism := parallelism or Parallelism(), Parallelism):
+            raise PacelineError(f"parallelism is {parallelism!r}, but must be such as Parallelism(shard=2).")
+        self.config = config = settings.resolve(locals() | vars(parallelism))
         self._world, self.device = join(config)
-        self._loops = Loops(self._world.rank)
-        self._precision = Precision(config.mixed_precision, self.device)
-        self._engine = Engine(self._world, self._loops, config)
-        self._preparer = Preparer(self._engine, self._precision, self.device, config)
+        self._layout = Layout(self._world, self.device, config)
+        self._team = self._layout.data
+        self._loops = Loops(self._team.rank)
+        self._engine = Engine(self._layout, self._loops, config)
+        self._preparer = Preparer(self._engine, config, parallelism.tensor_plan)
         self._checkpoints = Checkpoints(self._engine, self._preparer, self.device, config)
         self._has_announced = config.quiet
         self._is_triggered = False
@@ -171,7 +181,7 @@ class Accelerator:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Mixed precision for code outside a prepared model's forward, which has it already."""
-        return self._precision.autocast()
+        return self._preparer.precision.autocast()
 
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         """Clip the window's gradient and return its norm. Before the window's end, do nothing and return 0."""
@@ -186,8 +196,8 @@ class Accelerator:
         return model if keep_torch_compile else getattr(model, "_orig_mod", model)
 
     def get_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """The model's weights under their original names."""
-        return self.unwrap_model(model, keep_torch_compile=False).state_dict()
+        """The model's whole weights under their original names. For a split model, all processes must call it."""
+        return weights.whole_state(self._world, self.unwrap_model(model, keep_torch_compile=False), "get_state_dict")
 
     def end_training(self) -> None:
         """Wait for all processes and any background save, and check that the copies of the model are still equal."""
@@ -223,6 +233,10 @@ class Accelerator:
     def save_model(self, model: nn.Module, save_directory: Location, max_shard_size: int | str = "10GB") -> None:
         """Write the model's weights as safetensors, in the layout that `from_pretrained` loads."""
         self._checkpoints.save_model(model, save_directory, max_shard_size)
+
+    def load_model(self, model: nn.Module, path: Location) -> None:
+        """Fill a prepared model from safetensors. Of a split model, each process reads only its part."""
+        weights.load_weights(self._world, model, path)
 
     @property
     def should_stop(self) -> bool:
@@ -282,7 +296,7 @@ class Accelerator:
 
     def split_between_processes(self, inputs: T, apply_padding: bool = False) -> AbstractContextManager[T]:
         """This process's part of a list, tuple, tensor or dict of them. `gather_for_metrics` joins the results."""
-        return gathering.split_between_processes(self._world, self._loops, inputs, apply_padding)
+        return gathering.split_between_processes(self._team, self._loops, inputs, apply_padding)
 
     def same_randomness(self) -> AbstractContextManager[None]:
         """Random draws in this context agree on all processes, also inside a loop."""
@@ -301,16 +315,16 @@ class Accelerator:
     def gather(self, tensor: Any, *, grad: bool = False) -> Any:
         """Join the processes' values along the first dimension, in rank order. `grad` keeps them differentiable."""
         self._engine.has_gathered_gradients |= grad
-        return (gathering.gather_with_gradients if grad else gathering.gather)(self._world, self._loops, tensor)
+        return (gathering.gather_with_gradients if grad else gathering.gather)(self._team, self._loops, tensor)
 
     def gather_for_metrics(self, input_data: Any) -> Any:
         """Each sample's results once, in the order of the data: for one batch, or for a whole loop after it."""
-        return gathering.gather_for_metrics(self._world, self._loops, input_data)
+        return gathering.gather_for_metrics(self._team, self._loops, input_data)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """The "sum", "mean", "min" or "max" over the processes, times `scale`."""
         loops = self._loops
-        return collectives.reduce(self._world, tensor, reduction, scale, lambda: loops.is_real(loops.share_of(tensor)))
+        return collectives.reduce(self._team, tensor, reduction, scale, lambda: loops.is_real(loops.share_of(tensor)))
 
     def mean(self, value: Any, count: float | Tensor | None = None) -> Any:
         """The global batch's mean, given this process's. It is weighted by `count`, or else as the loss is."""
@@ -321,7 +335,7 @@ class Accelerator:
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
         """Pad each tensor to the greatest length that it has in `dim` on any process."""
-        return collectives.pad(self._world, tensor, dim, pad_index, pad_first)
+        return collectives.pad(self._team, tensor, dim, pad_index, pad_first)
 
     @contextmanager
     def _first(self, goes_first: bool) -> Iterator[None]:
@@ -340,6 +354,8 @@ class Accelerator:
                 where if size > 1 else f"1 process on {self.device.type}",
                 "fp32" if self.mixed_precision == "no" else self.mixed_precision,
             ]
+            if self._layout.degrees.splits_model:
+                parts.append(self._layout.degrees.describe())
             if loader is not None:
                 parts.append(loader.describe_batch())
             if self.gradient_accumulation_steps > 1:

@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.checkpoint import shards
 from paceline.config import internals
 from paceline.config.errors import PacelineError
+from paceline.tensors import sharded
 from paceline.tensors.weights import memory_key
 
 TAG = "$"
+
+Reader = Callable[[dict[str, Any]], Any]
 
 _EXACT_IN_JSON = {type(None), bool, int, str}
 _FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
@@ -122,7 +124,7 @@ class Encoder:
         return {TAG: kind.__name__, "of": self._encode(_FORMS[kind].parts(value), path)}
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
-        is_sharded = shards.is_sharded(tensor)
+        is_sharded = sharded.is_sharded(tensor)
         is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_sharded
         if is_wrapper or tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn:
             kind = type(tensor).__name__ if is_wrapper else "meta" if tensor.is_meta else "quantized or nested"
@@ -131,7 +133,7 @@ class Encoder:
             sparse = tensor.detach().to_sparse_coo()
             parts = [*internals.sparse_parts(sparse), list(sparse.shape), sparse.is_coalesced(), str(tensor.layout)]
             return {TAG: "sparse", "of": self._encode(parts, path)}
-        key = memory_key(shards.local(tensor))
+        key = sharded.identity(tensor) if is_sharded else memory_key(tensor)
         if key not in self._names:
             name = path if path.isascii() else ascii(path)[1:-1]
             while name in self.tensors:
@@ -152,17 +154,19 @@ def is_tensor(node: Any) -> bool:
     return type(node) is dict and node.get(TAG) == "tensor"
 
 
-def decode(node: Any, tensor: Callable[[dict[str, Any]], Any]) -> Any:
-    """The value of `node`. `tensor` gives that of each tensor's node."""
+def decode(node: Any, tensor: Reader, lazily: Reader | None = None) -> Any:
+    """The value of `node`. `tensor` gives that of each tensor's node; `lazily`, of those that are values themselves."""
     if type(node) is list:
-        return node.copy() if set(map(type, node)) <= _EXACT_IN_JSON else [decode(item, tensor) for item in node]
+        return (
+            node.copy() if set(map(type, node)) <= _EXACT_IN_JSON else [decode(item, tensor, lazily) for item in node]
+        )
     if type(node) is not dict:
         return node
     if TAG not in node:
-        return {key: decode(item, tensor) for key, item in node.items()}
+        return {key: decode(item, tensor, lazily) for key, item in node.items()}
     if is_tensor(node):
-        return tensor(node)
-    parts = decode(node["of"], tensor)
+        return (lazily or tensor)(node)
+    parts = decode(node["of"], tensor, lazily if node[TAG] in ("dict", "tuple") else None)
     return _sparse(*parts) if node[TAG] == "sparse" else _FORMS_BY_TAG[node[TAG]].build(parts)
 
 

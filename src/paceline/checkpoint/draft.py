@@ -13,7 +13,7 @@ from paceline.checkpoint import shards
 from paceline.checkpoint.codec import Encoder, dtype_name
 from paceline.config.errors import require_same
 from paceline.runtime.world import World
-from paceline.tensors import weights
+from paceline.tensors import sharded, weights
 
 _SPREAD_BYTES = 16 * 1024  # smaller tensors are left to the main process
 _SAMPLED = 64
@@ -37,25 +37,32 @@ def make_draft(world: World, shared: dict[str, Any], own: dict[str, Any]) -> Dra
     common, private = Encoder(), Encoder()
     draft = Draft(None, {}, {}, {}, {})
 
-    def encode() -> tuple[int, int]:
+    def encode() -> tuple[int, int, dict[str, tuple[int, ...]]]:
         draft.shared = {key: common.encode(value, key) for key, value in shared.items()}
         draft.own = {key: private.encode(value, f"process{world.rank}/{key}") for key, value in own.items()}
         for name, tensor in (common.tensors | private.tensors).items():
-            if shards.is_sharded(tensor) and (offset := shards.offset_to_write(name, tensor)) is not None:
+            if sharded.is_sharded(tensor) and (offset := shards.offset_to_write(name, tensor)) is not None:
                 draft.offsets[name] = offset
         if world.size == 1:
-            return 0, 0
-        return xxhash.xxh3_64_intdigest("".join(_layout(common.tensors)).encode()), _spot_check(common.tensors)
+            return 0, 0, draft.offsets
+        return (
+            xxhash.xxh3_64_intdigest("".join(_layout(common.tensors)).encode()),
+            _spot_check(common.tensors),
+            draft.offsets,
+        )
 
-    layouts, spot_checks = zip(*world.exchange_result("save_state", encode), strict=True)
+    layouts, spot_checks, offsets = zip(*world.exchange_result("save_state", encode), strict=True)
+    # Of the processes that have the same part, the first writes it.
+    taken = {each for earlier in offsets[: world.rank] for each in earlier.items()}
+    draft.offsets = dict(each for each in draft.offsets.items() if each not in taken)
     if len(set(layouts)) > 1:
         _name_difference(world, common.tensors)
     # Copies that the script has let differ must not be mixed into one that no process had.
     writers = _writers(common.tensors, world.size if len(set(spot_checks)) == 1 else 1)
     for name, tensor in (common.tensors | private.tensors).items():
-        if shards.is_sharded(tensor):
+        if sharded.is_sharded(tensor):
             if name in draft.offsets:
-                draft.tensors[name] = shards.local(tensor)
+                draft.tensors[name] = sharded.local(tensor)
             elif world.rank > 0:
                 continue
         elif name in private.tensors or writers.get(name, 0) == world.rank:
@@ -71,16 +78,14 @@ def digest(value: Any, path: str) -> int:
     """Equal on processes that have equal values, or parts of one value."""
     encoder = Encoder()
     result = xxhash.xxh3_64(json.dumps(encoder.encode(value, path)).encode())
-    if any(map(shards.is_sharded, encoder.tensors.values())):
-        return 0
     for tensor in encoder.tensors.values():
-        for piece in weights.pieces(tensor):
+        for piece in () if sharded.is_sharded(tensor) else weights.pieces(tensor):
             result.update(piece)
     return result.intdigest()
 
 
 def _is_spread(tensor: Tensor) -> bool:
-    return tensor.nbytes >= _SPREAD_BYTES and not shards.is_sharded(tensor)
+    return tensor.nbytes >= _SPREAD_BYTES and not sharded.is_sharded(tensor)
 
 
 def _writers(tensors: dict[str, Tensor], processes: int) -> dict[str, int]:

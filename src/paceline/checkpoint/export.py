@@ -15,17 +15,17 @@ from paceline.checkpoint.threads import for_each_file
 from paceline.config.errors import PacelineError
 from paceline.tensors import weights
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _STAGED = ".paceline-new-"
 _WEIGHT_FILE = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
-def write_model(model: nn.Module, state: Mapping[str, Any], folder: Folder, most_bytes: int) -> None:
+def write_model(model: nn.Module | None, state: Mapping[str, Any], folder: Folder, most_bytes: int) -> None:
     tensors, aliases = _tied_once(state)
     shards = weights.into_files(tensors, most_bytes) or [{}]
     count = len(shards)
     names = (
-        [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)] if count > 1 else [_SINGLE]
+        [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)] if count > 1 else [SINGLE]
     )
     files: dict[str, Iterable[Any]] = {name: [text.encode()] for name, text in _configs(model).items()}
     for name, shard in zip(names, shards, strict=True):
@@ -35,7 +35,7 @@ def write_model(model: nn.Module, state: Mapping[str, Any], folder: Folder, most
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
             "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard},
         }
-        files[_INDEX] = [json.dumps(index, indent=2).encode()]
+        files[INDEX] = [json.dumps(index, indent=2).encode()]
     _replace_files(folder, files, reuses_names=count > 1 and names[0] in folder.names())
 
 
@@ -50,7 +50,7 @@ def _replace_files(folder: Folder, files: dict[str, Iterable[Any]], reuses_names
                 folder.remove(_STAGED + name)
         raise
     if reuses_names:
-        folder.remove(_INDEX)
+        folder.remove(INDEX)
     for name in files:
         folder.replace(_STAGED + name, name)
     for name in folder.names():

@@ -59,6 +59,7 @@ class AccelerateFolder:
             "kinds": {key: [None] * len(each) for key, each in states.items()},
             "optimized": [None] * len(states["optimizers"]),
             "own_objects": [],
+            "data_ranks": [],
             "scaler": scaler and {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]},
         }
         self._content = {"shared": shared, "own": [{"random": {"shared": generators, "own": None}}]}
@@ -68,6 +69,9 @@ class AccelerateFolder:
         for key in path:
             node = node[key]
         return node
+
+    def unread(self, *path: str | int) -> Any:
+        return self.state(*path)
 
     def weights(self, *path: str | int) -> dict[str, Any]:
         items = self.state(*path).items()

@@ -29,6 +29,9 @@ class Saved(Protocol):
     def state(self, *path: str | int, on_cpu: bool = False) -> Any:
         """The value under `path`, which begins with "shared", or with "own" and a rank."""
 
+    def unread(self, *path: str | int) -> Any:
+        """Like `state`, but tensors may be left on disk as `Parts`."""
+
     def weights(self, *path: str | int) -> dict[str, Any]:
         """A module's `state_dict`, with each tensor left on disk as `Parts`."""
 
@@ -38,6 +41,10 @@ class Checkpoint:
 
     def __init__(self, folder: Folder, content: dict[str, Any], files: Path, device: torch.device) -> None:
         self.processes = len(content["own"])
+        # Only a job that splits its model, or compresses its gradients, writes these.
+        content["shared"] = {"gradients": {}, "powersgd": {}, "data_ranks": list(range(self.processes))} | content[
+            "shared"
+        ]
         self._folder, self._content, self._device = folder, content, device
         self._open = cache(lambda name: safe_open(files / name, "pt"))
         self._copies: dict[str, Tensor] = {}
@@ -58,6 +65,10 @@ class Checkpoint:
     def state(self, *path: str | int, on_cpu: bool = False) -> Any:
         with self._decoding():
             return codec.decode(self._node(path), partial(self._copy, on_cpu=on_cpu))
+
+    def unread(self, *path: str | int) -> Any:
+        with self._decoding():
+            return codec.decode(self._node(path), partial(self._copy, on_cpu=True), self._parts)
 
     def weights(self, *path: str | int) -> dict[str, Any]:
         with self._decoding():

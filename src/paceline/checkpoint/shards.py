@@ -1,36 +1,23 @@
 """Tensors that are spread over processes, each of which writes and reads only its part."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paceline.config import internals
 from paceline.config.errors import PacelineError
-
-
-def is_sharded(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and there is no DTensor without it
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Any) -> Tensor:
-    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
-    return part
+from paceline.tensors import sharded
 
 
 def offset_to_write(name: str, tensor: Any) -> tuple[int, ...] | None:
-    """Where this process's part begins. None if it is empty, or another process writes the same part."""
-    if odd := [each for each in tensor.placements if type(each).__name__ not in ("Shard", "Replicate")]:
+    """Where this process's part begins. None if it is empty."""
+    if odd := [each for each in tensor.placements if each.is_partial()]:
         raise PacelineError(f"The state at {name} cannot be saved with the placement {odd[0]!r}.")
-    coordinates = tensor.device_mesh.get_coordinate()
-    if coordinates is None or local(tensor).numel() == 0:
+    if tensor.device_mesh.get_coordinate() is None or sharded.local(tensor).numel() == 0:
         return None
-    is_copy = any(at and each.is_replicate() for at, each in zip(coordinates, tensor.placements, strict=True))
-    return None if is_copy else internals.part_of(tensor)
+    return sharded.offset(tensor)
 
 
 @dataclass(frozen=True)
@@ -42,28 +29,27 @@ class Parts:
     blocks: Sequence[tuple[Sequence[int], Tensor]]
     """Each with its offset."""
 
+    @property
+    def place(self) -> Hashable:
+        """Equal for two names of one stored tensor."""
+        return self.shape, self.dtype, *(block.data_ptr() for _, block in self.blocks)
+
     def whole(self) -> Tensor:
         if len(self.blocks) == 1:
             return self.blocks[0][1]
-        return self._block((0,) * len(self.shape), self.shape)
+        return self.copy_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
     def equals(self, other: "Parts") -> bool:
-        places = [[block.data_ptr() for _, block in each.blocks] for each in (self, other)]
-        return places[0] == places[1] or (self.dtype == other.dtype and torch.equal(self.whole(), other.whole()))
+        return self.place == other.place or (self.dtype == other.dtype and torch.equal(self.whole(), other.whole()))
 
-    def shaped_for(self, live: Any) -> Any:
-        """The value to load into `live`: this process's part if that is sharded, and else the whole."""
-        if not is_sharded(live):
-            return self.whole()
-        part = self._block(internals.part_of(live), local(live).shape).to(live.device)
-        return type(live).from_local(part, live.device_mesh, live.placements, shape=live.shape, stride=live.stride())
-
-    def _block(self, offset: Sequence[int], shape: Sequence[int]) -> Tensor:
-        result = torch.zeros(tuple(shape), dtype=self.dtype, device="cpu")
+    def copy_into(self, live: Tensor) -> Tensor:
+        """Fill `live`, or this process's part of it."""
+        part = sharded.local(live)
+        offset = sharded.offset(live) if sharded.is_sharded(live) else (0,) * live.dim()
         for start, block in self.blocks:
-            target = result
+            target = part
             for dim, (wanted, stored) in enumerate(zip(offset, start, strict=True)):
-                low, high = max(wanted, stored), min(wanted + shape[dim], stored + block.shape[dim])
+                low, high = max(wanted, stored), min(wanted + part.shape[dim], stored + block.shape[dim])
                 if high <= low:
                     break
                 target, block = (
@@ -72,8 +58,23 @@ class Parts:
                 )
             else:
                 target.copy_(block)
-        return result
+        return live
 
 
 def as_parts(tensor: Tensor) -> Parts:
     return Parts(tensor.shape, tensor.dtype, [((0,) * tensor.dim(), tensor)])
+
+
+def read_like(value: Any, like: Any) -> Any:
+    """`value` with its tensors read, each spread as the one at its place in `like`, or as `like` itself."""
+    if isinstance(value, dict):
+        return {key: read_like(item, like.get(key) if isinstance(like, dict) else like) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        likes = like if isinstance(like, list | tuple) and len(like) == len(value) else [like] * len(value)
+        return type(value)(map(read_like, value, likes))
+    value = as_parts(value.to_dense()) if isinstance(value, Tensor) else value
+    if not isinstance(value, Parts):
+        return value
+    if sharded.is_sharded(like) and value.shape == like.shape:
+        return value.copy_into(torch.empty_like(like, dtype=value.dtype, requires_grad=False))
+    return value.whole().clone()

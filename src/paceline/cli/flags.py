@@ -16,6 +16,8 @@ _METAVARS = {
     kinds.HOST: "HOST",
     kinds.DEVICES: "IDS",
     kinds.NAME: "NAME",
+    kinds.BACKEND: "BACKEND",
+    kinds.NAMES: "NAMES",
     kinds.SPAN: "N[:M]",
 }
 
@@ -63,7 +65,7 @@ def _add(section: Any, name: str, setting: Field[Any]) -> None:
         section.add_argument(*negative, dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
     else:
         form = {"metavar": "|".join(kind.choices) or _METAVARS.get(kind, "N")}
-        summary += "" if setting.default is None else f" (default: {settings.show(setting.default)})"
+        summary += "" if setting.default in (None, ()) else f" (default: {settings.show(setting.default)})"
     section.add_argument(*_SHORT.get(name, []), shown, dest=name, help=summary, **form)
     for spelling in hidden:
         section.add_argument(spelling, dest=name, help=argparse.SUPPRESS, **form)

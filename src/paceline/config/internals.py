@@ -57,6 +57,10 @@ def gradient_hooks(parameter: Tensor) -> dict[Any, Any]:
     return parameter._post_accumulate_grad_hooks or {}
 
 
+def tensor_hook_count(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ())
+
+
 def saved_buffer_names(module: nn.Module) -> list[str]:
     """The module's own buffers that are part of its `state_dict`."""
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
@@ -108,6 +112,14 @@ def inside_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
 def inside_transform() -> bool:
     """True under `torch.func`, forward-mode differentiation or tracing, which need torch's own operators."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
@@ -155,11 +167,63 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def part_of(tensor: Any) -> tuple[int, ...]:
-    """Where in the whole tensor this process's part of a `DTensor` begins."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+def local_part(tensor: Any) -> Tensor:
+    """`DTensor.to_local`, without its autograd function."""
+    part: Tensor = tensor._local_tensor
+    return part
 
-    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+def storage_identity(tensor: Tensor) -> int:
+    """Unlike its address, this differs between storages of no bytes."""
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
+
+
+def forget_meshes() -> None:
+    """DTensor's caches would give a later job in this process the groups of a closed one."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    _clear_sharding_prop_cache()
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """What gathers and sums the parameters that `fully_shard` took from this module. There was one before 2.12."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def fsdp_gathered(group: Any) -> list[Tensor]:
+    """The parameters that the module computes with. Between its passes they have no memory."""
+    return [each._unsharded_param for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+
+
+def gather_before_backward(module: Any, output: Tensor) -> None:
+    output.register_hook(module._get_fsdp_state()._pre_backward)
+
+
+def watch_fsdp_group(
+    group: Any, before_gathering: Callable[[], None], before_summing: Callable[[list[Tensor]], None]
+) -> None:
+    """`before_summing` gets the gathered parameters, whose gradients are about to be reduced."""
+    unshard, post_backward = group.unshard, group.post_backward
+
+    def gather(*args: Any, **kwargs: Any) -> Any:
+        if group._all_gather_result is None and not group.is_unsharded:
+            before_gathering()
+        return unshard(*args, **kwargs)
+
+    def reduce(*args: Any) -> Any:
+        before_summing(fsdp_gathered(group))
+        return post_backward(*args)
+
+    group.unshard, group.post_backward = gather, reduce
+
+
+def unviewed(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A fresh result in another shape, which autograd does not treat as a view."""
+    result: Tensor = torch.ops.aten._unsafe_view(tensor, shape)
+    return result
 
 
 def amend_worker_info(**values: Any) -> None:

@@ -93,6 +93,17 @@ def _devices(value: Any) -> str:
     return ",".join(ids)
 
 
+def _backend(value: Any) -> str | bool:
+    if word(value) in _SWITCH_WORDS:
+        return _SWITCH_WORDS[word(value)] and "inductor"
+    return re.fullmatch(r"[\w-]+", word(_text(value)))[0]  # type: ignore[index]
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    parts = value.split(",") if isinstance(value, str) else [value] if isinstance(value, type) else value
+    return tuple(part.__name__ if isinstance(part, type) else _text(part).strip() for part in parts)
+
+
 SWITCH = Kind("true or false", lambda value: _SWITCH_WORDS[word(value)])
 COUNT = whole_number(1)
 INDEX = whole_number(0)
@@ -104,5 +115,14 @@ BYTES = Kind("a size such as 5GB, 500 MiB or a number of bytes", _bytes)
 NAME = Kind("a name", _text)
 PATH = Kind("a path", _text)
 LOCATION = Kind("a path or a URL", _text)
+NAMES = Kind("names of classes or paths of modules, such as Block or layers.*", _names)
+BACKEND = Kind(
+    "true, false or the name of a backend",
+    _backend,
+)
+SHARDS = Kind(
+    "a whole number, all or machine",
+    lambda value: word(value) if word(value) in ("all", "machine") else COUNT.convert(value),
+)
 HOST = Kind("a host name or an IP address, without a port", _host)
 DEVICES = Kind("all, or different ids such as 0,1", _devices)

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple, TypeVar
 
 from paceline.config import environment
 from paceline.config.kinds import (
+    BACKEND,
     COUNT,
     DEVICES,
     HOST,
     INDEX,
     LOCATION,
     NAME,
+    NAMES,
     PATH,
     PAUSE,
     PORT,
     SECONDS,
+    SHARDS,
     SPAN,
     SWITCH,
     Kind,
@@ -48,13 +51,23 @@ class _Settings:
 class Config(_Settings):
     """The settings of one `Accelerator`. Flags, variables and the keys of a file are generated from the fields."""
 
-    mixed_precision: str = _setting("no", one_of("no", "bf16", "fp16"), "the precision of the forward pass")
+    mixed_precision: str = _setting("no", one_of("no", "bf16", "fp16", "fp8"), "the precision of the forward pass")
     gradient_accumulation_steps: int = _setting(1, COUNT, "micro-batches in each optimizer step")
     split_batches: bool = _setting(True, SWITCH, "treat a loader's batch as the global batch")
     dispatch_batches: bool = _setting(False, SWITCH, "read data on the main process alone, and deal it out")
     cpu: bool = _setting(False, SWITCH, "use the CPU even where there is a GPU")
     tune: bool = _setting(True, SWITCH, "tune the optimizer, allocator, core pinning and matrix library")
     enable_cpu_affinity: bool = _setting(False, SWITCH, "keep each process on the cores nearest to its GPU")
+    replicate: int | None = _setting(None, COUNT, "copies of the model (default: all the processes that are left)")
+    shard: int | str = _setting(1, SHARDS, "processes to shard the model over: a number, all or machine")
+    tensor: int = _setting(1, COUNT, "processes to split each planned layer over")
+    context: int = _setting(1, COUNT, "processes to split each sequence over")
+    blocks: tuple[str, ...] = _setting((), NAMES, "the modules to shard, recompute or compile one at a time")
+    cpu_offload: bool = _setting(False, SWITCH, "keep the shards in the host's memory")
+    activation_checkpointing: bool = _setting(False, SWITCH, "run each block's forward again in backward")
+    compile: str | bool = _setting(False, BACKEND, "compile the blocks: true, or a backend of torch.compile")
+    gradient_compression: str = _setting("no", one_of("no", "bf16", "powersgd"), "send less of the gradients")
+    powersgd_rank: int = _setting(4, COUNT, "the rank at which powersgd sends each matrix")
     transport: str = _setting("auto", one_of("auto", "shm", "gloo"), "how CPU tensors travel")
     timeout: float = _setting(1800.0, SECONDS, "seconds that a process waits for the others")
     quiet: bool = _setting(False, SWITCH, "leave out the lines that say what is running")
@@ -111,7 +124,9 @@ def decide(settings: type[S], *layers: Layer) -> S:
 def show(value: Any) -> str:
     """A setting's value as a user would write it."""
     if isinstance(value, tuple):
-        return ":".join(map(str, dict.fromkeys(value)))
+        return ("," if all(isinstance(each, str) for each in value) else ":").join(
+            map(str, dict.fromkeys(value))
+        ) or "none"
     if value is None or isinstance(value, bool):
         return str(value).lower()
     return f"{value:g}" if isinstance(value, float) else str(value)

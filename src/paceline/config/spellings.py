@@ -1,6 +1,6 @@
 """Accelerate's flags and config keys, and what each means here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from paceline.config.errors import PacelineError, suggest
@@ -21,17 +21,20 @@ def _names(text: str, prefix: str = "") -> list[str]:
     return [prefix + name for name in text.split()]
 
 
-_FSDP = _Feature(
-    "FSDP",
-    ["use_fsdp"],
-    _names(
-        """version offload_params min_num_params sharding_strategy reshard_after_forward auto_wrap_policy
-        transformer_layer_cls_to_wrap backward_prefetch backward_prefetch_policy state_dict_type forward_prefetch
-        use_orig_params cpu_ram_efficient_loading sync_module_states activation_checkpointing
-        activation_checkpointing_offload ignored_modules""",
-        "fsdp_",
-    ),
+# Those that are not in `_fsdp_settings` choose how FSDP works, not what it computes, and Paceline has one way.
+_FSDP = _names(
+    """version offload_params min_num_params sharding_strategy reshard_after_forward auto_wrap_policy
+    transformer_layer_cls_to_wrap backward_prefetch backward_prefetch_policy state_dict_type forward_prefetch
+    use_orig_params cpu_ram_efficient_loading sync_module_states activation_checkpointing""",
+    "fsdp_",
 )
+_FSDP_EXTRAS = _Feature("a part of FSDP", _names("activation_checkpointing_offload ignored_modules", "fsdp_"), [])
+_DEGREES = {
+    "parallelism_config_dp_replicate_size": "replicate",
+    "parallelism_config_dp_shard_size": "shard",
+    "parallelism_config_cp_size": "context",
+    "parallelism_config_tp_size": "tensor",
+}
 _DEEPSPEED = _Feature(
     "DeepSpeed",
     ["use_deepspeed"],
@@ -42,23 +45,22 @@ _DEEPSPEED = _Feature(
     + _names("config_file hostfile exclusion_filter inclusion_filter multinode_launcher", "deepspeed_")
     + ["deepspeed_moe_layer_cls_names"],
 )
-_PARALLELISM = _Feature(
-    "tensor, context or sharded parallelism",
-    ["use_parallelism_config"],
+_SEQUENCES = _Feature(
+    "DeepSpeed's sequence parallelism",
+    ["parallelism_config_sp_size"],
     _names(
-        """dp_replicate_size dp_shard_size tp_size cp_size cp_backend cp_comm_strategy sp_size sp_backend
-        sp_seq_length sp_seq_length_is_variable sp_attn_implementation""",
+        "cp_backend cp_comm_strategy sp_backend sp_seq_length sp_seq_length_is_variable sp_attn_implementation",
         "parallelism_config_",
     ),
 )
 _DYNAMO = _Feature(
-    "compiling from the launcher",
-    ["dynamo_backend"],
-    _names("mode use_fullgraph use_dynamic use_regional_compilation", "dynamo_"),
-    "Remove it, and call torch.compile in the script.",
+    "an option of torch.compile",
+    _names("mode use_fullgraph use_dynamic", "dynamo_"),
+    [],
+    "Remove it, or call torch.compile in the script.",
 )
 _FP8 = _Feature(
-    "fp8",
+    "an fp8 recipe of its own",
     [],
     _names(
         """backend use_autocast_during_eval margin interval format amax_history_len amax_history_length
@@ -99,12 +101,13 @@ _MPIRUN = _Feature(
     ["mpirun_ccl"],
     "Remove it, and run `mpirun --hostfile FILE python SCRIPT`.",
 )
-_FEATURES = [_FSDP, _DEEPSPEED, _PARALLELISM, _DYNAMO, _FP8, _MEGATRON, _TPU, _SAGEMAKER, _MPIRUN]
+_FEATURES = [_FSDP_EXTRAS, _DEEPSPEED, _SEQUENCES, _DYNAMO, _FP8, _MEGATRON, _TPU, _SAGEMAKER, _MPIRUN]
 _FEATURE_OF = {name: feature for feature in _FEATURES for name in feature.switches + feature.details}
 
 # What Paceline always does, or has no need to be told.
-_NEEDLESS = _names("debug same_network monitor_interval main_training_function no_tpu_cluster")
-_OFF = {"", "[]", "0", "false", "no", "none", "off"}
+_NEEDLESS = _names("debug same_network monitor_interval main_training_function no_tpu_cluster use_parallelism_config")
+_NEEDLESS += ["dynamo_use_regional_compilation"]
+_OFF = {"", "[]", "0", "default", "false", "no", "none", "off"}
 
 _DISTRIBUTED_TYPES: dict[str, dict[str, Any]] = {
     "no": {},
@@ -117,6 +120,11 @@ _DISTRIBUTED_TYPES: dict[str, dict[str, Any]] = {
     "megatron_lm": {"use_megatron_lm": True},
     "data_parallel": {"use_sagemaker": True},
     "model_parallel": {"use_sagemaker": True},
+}
+_STRATEGIES = {
+    **dict.fromkeys(_names("full_shard shard_grad_op 1 2 true false")),
+    **dict.fromkeys(_names("no_shard 3"), "1"),
+    **dict.fromkeys(_names("hybrid_shard hybrid_shard_zero2 4 5"), "machine"),
 }
 _RENDEZVOUS_KEYS = {"timeout": "join_timeout", "join_timeout": "join_timeout", "last_call_timeout": "last_call_timeout"}
 
@@ -137,20 +145,21 @@ _TRANSLATIONS: dict[str, Callable[[Any, str], dict[str, Any]]] = {
     ),
     "use_cpu": lambda *given: {"cpu": True} if SWITCH.read(*given) else {},
     "fp16": lambda *given: {"mixed_precision": "fp16"} if SWITCH.read(*given) else {},
+    "dynamo_backend": lambda value, _: {"compile": value},
     "rdzv_conf": _rendezvous,
 }
 
 
-def _section(feature: _Feature, prefix: str = "") -> dict[str, str]:
-    names = feature.switches + feature.details
+def _section(feature: _Feature, prefix: str = "", others: Iterable[str] = ()) -> dict[str, str]:
+    names = [*others, *feature.switches, *feature.details]
     return {name.removeprefix(prefix): name for name in names} | {name: name for name in names}
 
 
 SECTIONS = {
-    "fsdp_config": _section(_FSDP, "fsdp_"),
+    "fsdp_config": _section(_FSDP_EXTRAS, "fsdp_", _FSDP),
     "deepspeed_config": _section(_DEEPSPEED) | {"gradient_accumulation_steps": "deepspeed_accumulation_steps"},
-    "parallelism_config": _section(_PARALLELISM, "parallelism_config_"),
-    "dynamo_config": _section(_DYNAMO, "dynamo_"),
+    "parallelism_config": _section(_SEQUENCES, "parallelism_config_", _DEGREES),
+    "dynamo_config": _section(_DYNAMO, "dynamo_", ["dynamo_backend", "dynamo_use_regional_compilation"]),
     "fp8_config": _section(_FP8, "fp8_"),
     "megatron_lm_config": _section(_MEGATRON),
     "mpirun_config": _section(_MPIRUN),
@@ -160,7 +169,7 @@ SECTIONS = {
 
 _SECTIONED = {name for section in SECTIONS.values() for name in section.values()} - {"dynamo_backend"}
 FILE_KEYS = [*EVERY_SETTING, *_TRANSLATIONS, *SECTIONS, *_NEEDLESS, *sorted(_FEATURE_OF.keys() - _SECTIONED)]
-FLAGS = ["rdzv_conf", *_NEEDLESS, *_FEATURE_OF]
+FLAGS = ["rdzv_conf", "dynamo_backend", "use_fsdp", *_FSDP, *_DEGREES, *_NEEDLESS, *_FEATURE_OF]
 """The flags that are Accelerate's alone."""
 
 BARE_FLAGS = _names(
@@ -180,7 +189,7 @@ def from_flags(flags: Layer) -> Layer:
     for name, given in flags.items():
         if name not in EVERY_SETTING and name not in FLAGS:
             raise PacelineError(f"{given.source} is unknown.{suggest(name, [*EVERY_SETTING, *FLAGS])}")
-        if name in _FEATURE_OF and _is_on(name, given) and (name, word(given.value)) != ("dynamo_mode", "default"):
+        if name in _FEATURE_OF and _is_on(name, given):
             raise _refusal(name, given)
     return _translated(flags)
 
@@ -188,9 +197,42 @@ def from_flags(flags: Layer) -> Layer:
 def refuse_what_is_lacking(*layers: Layer) -> None:
     """A later layer can turn off what an earlier one turned on."""
     for name, given in {name: given for layer in layers for name, given in layer.items()}.items():
-        is_degree = name in _PARALLELISM.details and name.endswith("_size")
-        if name in _FEATURE_OF and (is_degree or name in _FEATURE_OF[name].switches) and _is_on(name, given):
+        if name in _FEATURE_OF and name in _FEATURE_OF[name].switches and _is_on(name, given):
             raise _refusal(name, given)
+
+
+def with_layouts(file: Layer, flags: Layer) -> tuple[Layer, Layer]:
+    """Add what FSDP's settings and the degrees mean. Either layer may turn on what the other has details for."""
+    switch = {**file, **flags}.get("use_fsdp")
+    uses_fsdp = switch is not None and SWITCH.read(*switch)
+    for name in flags.keys() & _FSDP:
+        if not uses_fsdp and _is_on(name, flags[name]):
+            raise PacelineError(f"{flags[name].source} has no effect without --use_fsdp.")
+
+    def extended(layer: Layer) -> Layer:
+        degrees = {_DEGREES[name]: layer[name] for name in layer.keys() & _DEGREES}
+        if (
+            "replicate" in degrees and word(degrees["replicate"].value) == "1"
+        ):  # which is written when none is asked for
+            del degrees["replicate"]
+        return {**(dict(_fsdp_settings(layer)) if uses_fsdp else {}), **degrees, **layer}
+
+    return extended(file), extended(flags)
+
+
+def _fsdp_settings(layer: Layer) -> Iterator[tuple[str, Given]]:
+    if "use_fsdp" in layer:
+        yield "shard", Given("all", layer["use_fsdp"].source)
+    for name in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward"):
+        if name in layer and (shard := _STRATEGIES[one_of(*_STRATEGIES).read(*layer[name])]):
+            yield "shard", Given(shard, layer[name].source)
+    for theirs, ours in (
+        ("transformer_layer_cls_to_wrap", "blocks"),
+        ("offload_params", "cpu_offload"),
+        ("activation_checkpointing", "activation_checkpointing"),
+    ):
+        if f"fsdp_{theirs}" in layer:
+            yield ours, layer[f"fsdp_{theirs}"]
 
 
 def _translated(entries: Layer) -> Layer:

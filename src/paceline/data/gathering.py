@@ -13,16 +13,16 @@ from paceline.data.merging import ByRank, InDataOrder, merge, require_joinable
 from paceline.data.shares import Layout, Share, even_sizes, even_slice
 from paceline.runtime.differentiable import gather_rows
 from paceline.runtime.parcels import exchange_values
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 from paceline.tensors import nested
 
 
-def gather(world: World, loops: Loops, value: Any) -> Any:
-    parts, shares = zip(*exchange_values(world, "gather", lambda: (value, loops.share_of(value))), strict=True)
-    return merge(parts, world.rank, _by_rank(shares))
+def gather(team: Team, loops: Loops, value: Any) -> Any:
+    parts, shares = zip(*exchange_values(team, "gather", lambda: (value, loops.share_of(value))), strict=True)
+    return merge(parts, team.rank, _by_rank(shares))
 
 
-def gather_with_gradients(world: World, loops: Loops, value: Any) -> Any:
+def gather_with_gradients(team: Team, loops: Loops, value: Any) -> Any:
     def report() -> tuple[list[Tensor], bool]:
         leaves = list(nested.leaves(value))
         if not all(isinstance(leaf, Tensor) for leaf in leaves):
@@ -30,7 +30,7 @@ def gather_with_gradients(world: World, loops: Loops, value: Any) -> Any:
         shapes = [torch.atleast_1d(leaf.detach()).to("meta") for leaf in leaves]
         return shapes, loops.is_real(loops.share_of(value))
 
-    shapes, real = zip(*world.exchange_result("gather(grad=True)", report), strict=True)
+    shapes, real = zip(*team.exchange_result("gather(grad=True)", report), strict=True)
     require_same("how many tensors to gather", [len(each) for each in shapes], "Pass the same nesting.")
     columns = zip(*shapes, strict=True)
 
@@ -39,16 +39,16 @@ def gather_with_gradients(world: World, loops: Loops, value: Any) -> Any:
         require_joinable(column, "value")
         rows = [len(shape) * is_real for shape, is_real in zip(column, real, strict=True)]
         tensor = torch.atleast_1d(tensor)
-        return tensor if world.size == 1 else gather_rows(world, tensor, rows, real[world.rank])
+        return tensor if team.size == 1 else gather_rows(team, tensor, rows, real[team.rank])
 
     return nested.map_tensors(gather_tensor, value)
 
 
-def gather_for_metrics(world: World, loops: Loops, value: Any) -> Any:
-    parts = exchange_values(world, "gather_for_metrics", lambda: value)
+def gather_for_metrics(team: Team, loops: Loops, value: Any) -> Any:
+    parts = exchange_values(team, "gather_for_metrics", lambda: value)
     running, ended = loops.running(), loops.just_ended()
-    if world.size == 1 or not (running or ended):
-        return merge(parts, world.rank, _by_rank([loops.origin(value)] * world.size))
+    if team.size == 1 or not (running or ended):
+        return merge(parts, team.rank, _by_rank([loops.origin(value)] * team.size))
 
     def tiers() -> Iterator[list[Layout]]:
         """The runs of batches that the value may come from, the likeliest first."""
@@ -65,10 +65,10 @@ def gather_for_metrics(world: World, loops: Loops, value: Any) -> Any:
     # Within a batch, rows need no explaining, as long as it is clear which processes ran filler.
     current = [] if ended else [loop.shares[-1] for loop in running]
     clear = len({tuple(map(bool, share.sizes)) for share in current}) == 1
-    fallback = _by_rank([current[-1]] * world.size) if clear else None
+    fallback = _by_rank([current[-1]] * team.size) if clear else None
     for loop in ended or running:
         loop.was_used = True
-    return merge(parts, world.rank, InDataOrder(lambda: filter(None, tiers()), loops, fallback))
+    return merge(parts, team.rank, InDataOrder(lambda: filter(None, tiers()), loops, fallback))
 
 
 def _by_rank(shares: Any) -> ByRank:
@@ -80,12 +80,12 @@ def _by_rank(shares: Any) -> ByRank:
 
 
 @contextmanager
-def split_between_processes(world: World, loops: Loops, inputs: Any, pad: bool) -> Iterator[Any]:
+def split_between_processes(team: Team, loops: Loops, inputs: Any, pad: bool) -> Iterator[Any]:
     total = _length(inputs)
-    sizes = even_sizes(total, world.size)
-    held = (sizes[0],) * world.size if pad else sizes
-    indices = list(range(total)[even_slice(total, world.size, world.rank)])
-    indices += [total - 1] * (held[world.rank] - len(indices))
+    sizes = even_sizes(total, team.size)
+    held = (sizes[0],) * team.size if pad else sizes
+    indices = list(range(total)[even_slice(total, team.size, team.rank)])
+    indices += [total - 1] * (held[team.rank] - len(indices))
     own = _select(inputs, indices)
     loop = loops.begin(loops)
     loops.deliver(loop, Share(sizes, held), None, is_last=False)

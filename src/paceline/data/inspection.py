@@ -39,7 +39,7 @@ def is_split_by_rank(loader: data.DataLoader[Any], processes: int) -> bool:
             if replicas != processes:
                 raise PacelineError(
                     f"The loader's {type(sampler).__name__} divides the data among {replicas} processes, "
-                    f"but the job has {processes}. Remove the sampler: prepare divides the data."
+                    f"but {processes} have data of their own. Remove the sampler: prepare divides the data."
                 )
             return True
     return False

@@ -23,7 +23,7 @@ from paceline.data.shares import even_sizes
 from paceline.data.streamed import StreamedReader, is_opaque
 from paceline.runtime import stateful
 from paceline.runtime.generators import derive_seed
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 from paceline.tensors import nested
 
 _START = "the start of a loop over a prepared loader"
@@ -54,17 +54,17 @@ class PreparedLoader(DataLoader[Any]):
         self,
         loader: DataLoader[Any],
         options: LoaderOptions,
-        world: World,
+        team: Team,
         loops: Loops,
         needs_last: Callable[[], bool],
     ) -> None:
         self.original = loader
         self.share_size = 0
         """The real samples in the batch that this process was last given: 0 if it is filler."""
-        self._options, self._world, self._loops, self._needs_last = options, world, loops, needs_last
+        self._options, self._team, self._loops, self._needs_last = options, team, loops, needs_last
         self._is_stream = isinstance(loader.dataset, IterableDataset) or is_opaque(loader)
         self.is_presplit = False
-        reports = world.exchange_result("prepare of a loader", self._inspect)
+        reports = team.whole.exchange_result("prepare of a loader", self._inspect)
         require_same(
             "the data of a loader",
             reports,
@@ -74,16 +74,16 @@ class PreparedLoader(DataLoader[Any]):
         )
         self._is_global = options.split_batches and not self.is_presplit
         self._reading = self._plan_reading()
-        self._takers = 1 if self._is_global or self.is_presplit else world.size
+        self._takers = 1 if self._is_global or self.is_presplit else team.size
         self._deals_keys = not self._is_stream and not options.dispatch_batches
         self._reader: IndexedReader | StreamedReader | None = None
         self._reader_loads = 0
-        self.identity = inspection.identity(loader, world.size if self.is_presplit else None)
+        self.identity = inspection.identity(loader, team.size if self.is_presplit else None)
         self.origin = inspection.origin(loader)
-        self.progress = Progress(loader, loops, world.streams)
-        if self._is_global and world.rank == 0 and (size := self._batch_size() or world.size) < world.size:
+        self.progress = Progress(loader, loops, team.streams)
+        if self._is_global and team.whole.rank == 0 and (size := self._batch_size() or team.size) < team.size:
             warnings.warn(
-                f"A batch of {size} leaves {world.size - size} of {world.size} processes idle. The result is the "
+                f"A batch of {size} leaves {team.size - size} of {team.size} processes idle. The result is the "
                 "same; a larger batch would be faster.",
                 stacklevel=4,
             )
@@ -115,7 +115,7 @@ class PreparedLoader(DataLoader[Any]):
                 part.set_epoch(epoch)
 
     def describe_batch(self) -> str:
-        size, processes = self._batch_size(), self._world.size
+        size, processes = self._batch_size(), self._team.size
         if size is None:
             return "batches as the loader makes them"
         shares = even_sizes(size, processes) if self._is_global else (size,) * processes
@@ -126,7 +126,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def _inspect(self) -> str:
         options = self._options
-        by_rank = inspection.is_split_by_rank(self.original, self._world.size)
+        by_rank = inspection.is_split_by_rank(self.original, self._team.size)
         self.is_presplit = by_rank or options.split is False
         if by_rank and options.split:
             raise PacelineError("split=True, but the loader's sampler already splits by rank. Remove one.")
@@ -137,32 +137,32 @@ class PreparedLoader(DataLoader[Any]):
         return "read by the main process" if options.dispatch_batches else inspection.summary(self.original)
 
     def _plan_reading(self) -> Reading:
-        options, loader, world = self._options, self.original, self._world
+        options, loader, team = self._options, self.original, self._team
         ready_made = loader.batch_sampler is None or is_opaque(loader)
         whole = options.dispatch_batches or (self._is_global and (options.collate_whole or ready_made))
         common = not self.is_presplit
         uncertain = self._is_stream or not inspection.has_plain_samplers(loader)
         return Reading(
-            rank=world.rank,
-            parts=world.size if self._is_global and not whole else 1,
+            rank=team.rank,
+            parts=team.size if self._is_global and not whole else 1,
             common=common,
             whole=whole,
-            marked=common and uncertain and world.size > 1 and not options.dispatch_batches,
+            marked=common and uncertain and team.size > 1 and not options.dispatch_batches,
         )
 
     def _deal(self, items: Iterator[Loaded]) -> Iterator[dealing.Dealt]:
-        world = self._world
+        team = self._team
         if self._is_stream and self._needs_last():
             items = (item._replace(is_last=is_last) for item, is_last in flag_last(items))
         if self.is_presplit or (not self._is_global and self._deals_keys):
-            return dealing.side_by_side(world, items)
+            return dealing.side_by_side(team, items)
         if self._options.dispatch_batches:
-            items = dealing.from_main(world, items)
+            items = dealing.from_main(team, items)
         elif self._reading.marked:
-            items = dealing.checked(world, items)
+            items = dealing.checked(team, items)
         if self._is_global:
-            return dealing.divided(world, items, self._reading.whole)
-        dealt = dealing.in_turn(world, items, self.original.drop_last)
+            return dealing.divided(team, items, self._reading.whole)
+        dealt = dealing.in_turn(team, items, self.original.drop_last)
         if self.original.drop_last and self._needs_last():  # the last batch read may be in a dropped round
             return (item._replace(is_last=is_last) for item, is_last in flag_last(dealt))
         return dealt
@@ -182,7 +182,7 @@ class PreparedLoader(DataLoader[Any]):
             has_started = True
 
     def _pass(self) -> Generator[Any, None, None]:
-        device, streams = self._options.device, self._world.streams
+        device, streams = self._options.device, self._team.streams
         current, dealt = self._start()
         is_resumed, is_complete = current.is_resumed, False
         with ExitStack() as stack:
@@ -198,7 +198,7 @@ class PreparedLoader(DataLoader[Any]):
                 yield None
             for batch, share, is_last in dealt:
                 batch = batch if device is None else nested.to_device(batch, device)
-                self.share_size = share.sizes[self._world.rank]
+                self.share_size = share.sizes[self._team.rank]
                 self._loops.deliver(current.loop, share, batch, is_last)
                 current.advance()
                 yield batch
@@ -206,23 +206,23 @@ class PreparedLoader(DataLoader[Any]):
             self.progress.complete(current)
 
     def _start(self) -> tuple[Pass, Iterator[dealing.Dealt]]:
-        world, loader, progress = self._world, self.original, self.progress
-        world.share_randomness(_START)
+        team, loader, progress = self._team, self.original, self.progress
+        team.share_randomness(_START)
         if generators := inspection.generators(loader):
-            states = world.exchange(_START, list(map(stateful.state_of, generators)))[0]
+            states = team.whole.exchange(_START, list(map(stateful.state_of, generators)))[0]
             for generator, state in zip(generators, states, strict=True):
                 stateful.load_into(generator, state)
         record, is_resumed = progress.next_record()
         if not is_resumed:
             # Starting most loaders moves the shared stream on. The rest need another reason for a new seed.
             stands_still = loader.generator is not None or loader.persistent_workers or is_opaque(loader)
-            record.seed = derive_seed(world.streams.shared_seed(), record.number * stands_still)
+            record.seed = derive_seed(team.streams.shared_seed(), record.number * stands_still)
         if self._reader is None or is_resumed or self._reader_loads != progress.loads:
             self._reader, self._reader_loads = self._new_reader(record), progress.loads
         draws_apart = self._is_stream and self.is_presplit
-        replay = Replay(record, world.streams, generators, world.rank if draws_apart else None)
+        replay = Replay(record, team.streams, generators, team.rank if draws_apart else None)
         items: Iterator[Loaded] = iter(())
-        if world.rank == 0 or not self._options.dispatch_batches:
+        if team.rank == 0 or not self._options.dispatch_batches:
             with replay.starting():
                 progress.note_workers_seed()
                 items = self._reader.start(replay)
@@ -237,8 +237,8 @@ class PreparedLoader(DataLoader[Any]):
         parts = (
             self.original,
             self._reading,
-            Workers(self._world.signals.shield, generator),
-            self._world.streams.device,
+            Workers(self._team.signals.shield, generator),
+            self._team.streams.device,
         )
         return (
             StreamedReader(*parts)

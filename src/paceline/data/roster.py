@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from paceline.config.errors import PacelineError
 from paceline.data.loader import PreparedLoader
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 
 Entry = dict[str, Any]
 
@@ -16,8 +16,8 @@ _START_OVER = "or pass skip=['loaders'] to load_state, which starts them from th
 
 
 class Roster:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, team: Team) -> None:
+        self._team = team
         self._numbers = itertools.count()
         # Weak, since a dropped loader must stop its persistent workers.
         self._loaders: WeakValueDictionary[int, PreparedLoader] = WeakValueDictionary()
@@ -45,7 +45,7 @@ class Roster:
                 "progress": loader.progress.state(),
             }
             for number, loader in self._loaders.items()
-            if loader.is_presplit or self._world.rank == 0
+            if loader.is_presplit or self._team.rank == 0
         }
         return entries | {-1 - number: entry for number, entry in enumerate(self._unclaimed)}
 
@@ -71,7 +71,7 @@ class Roster:
     def drop_unclaimed(self) -> None:
         unclaimed, self._unclaimed = self._unclaimed, []
         for entry in unclaimed:
-            if (record := entry["progress"]["pass"]) and record["is_trained"] and self._world.rank == 0:
+            if (record := entry["progress"]["pass"]) and record["is_trained"] and self._team.rank == 0:
                 warnings.warn(
                     f"The checkpoint was saved within an epoch over a loader with {_list(entry['data'])}. Training "
                     "goes on with no such loader prepared, so that epoch is not resumed.",
@@ -79,7 +79,7 @@ class Roster:
                 )
 
     def _split_among(self, loader: PreparedLoader) -> int | None:
-        return self._world.size if loader.is_presplit else None
+        return self._team.size if loader.is_presplit else None
 
     def _fitted(self, entry: Entry, loader: PreparedLoader) -> dict[str, Any]:
         saved = entry["data"]

@@ -12,6 +12,7 @@ from pathlib import Path
 from paceline.config import environment, files, placement, settings, spellings
 from paceline.config.errors import PacelineError
 from paceline.config.kinds import SWITCH
+from paceline.config.parallelism import fit_degrees
 from paceline.config.placement import Placement
 from paceline.config.settings import Config, Given, Launch, Layer
 from paceline.launch.program import Program
@@ -62,6 +63,7 @@ def choose(flags: Layer, config_file: str | None = None) -> Choices:
     path = files.named_path(config_file) or _default_file(flags)
     file = _one_device(spellings.from_file(files.read(path))) if path else {}
     spellings.refuse_what_is_lacking(file, flags)
+    file, flags = spellings.with_layouts(file, flags)
     if environment.read_variable(_VISIBLE):  # a variable beats the file, whatever its name
         file = {name: given for name, given in file.items() if name != "gpu_ids"}
     if threads := environment.read_variable("OMP_NUM_THREADS"):
@@ -88,6 +90,8 @@ def plan(program: Program, choices: Choices, processes_without_gpus: int = 1) ->
         options = _with_machines(options, config, program)
         options = _with_processes(options, config, task, processes_without_gpus)
     variables |= choices.handed_down
+    if options.num_processes and options.num_machines[0] == options.num_machines[1]:  # before anything is imported
+        fit_degrees(options.num_processes, options.processes_per_machine or 1, config)
     if "OMP_NUM_THREADS" not in options.sources.get("num_cpu_threads_per_process", ""):
         variables["OMP_NUM_THREADS"] = str(options.num_cpu_threads_per_process)
     prologue = find_prologue(program) if options.fork else Prologue([], "fork is off")

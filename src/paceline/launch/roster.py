@@ -18,6 +18,7 @@ _SHARED_SETTINGS = (
     "cpu",
     "tune",
     "transport",
+    "gradient_compression",
 )
 
 

@@ -5,26 +5,34 @@ from torch import Tensor
 
 from paceline.config.errors import disagreement
 from paceline.runtime.world import World
+from paceline.tensors.sharded import is_sharded
 
 _LONGEST_GAP = 256
 _TOLERANCE = 1e-5  # processes on different hardware may round differently
+
+
+def is_due(count: int) -> bool:
+    """Check often at first, where most mistakes show, and later so rarely that it costs nothing."""
+    return count.bit_count() == 1 or count % _LONGEST_GAP == 0
 
 
 class Audit:
     def __init__(self, world: World, parameters: list[Tensor]) -> None:
         self._world, self._parameters = world, parameters
         self._ticks = 0
+        self.is_on = True
 
     def tick(self) -> None:
-        """Check often at first, where most mistakes show, and later so rarely that it costs nothing."""
         self._ticks += 1
-        if self._ticks.bit_count() == 1 or self._ticks % _LONGEST_GAP == 0:
+        if is_due(self._ticks):
             self.check()
 
     @torch.no_grad()
     def check(self) -> None:
-        numbers = [number for number, each in enumerate(self._parameters) if each.is_floating_point()]
-        if self._world.size == 1 or not numbers:
+        numbers = [
+            number for number, each in enumerate(self._parameters) if each.is_floating_point() and not is_sharded(each)
+        ]
+        if self._world.size == 1 or not numbers or not self.is_on:
             return
         own = torch.tensor([_summary(self._parameters[number]) for number in numbers], dtype=torch.float64)
         summaries = torch.tensor(self._world.exchange("comparing the model's copies", own.tolist()), dtype=own.dtype)

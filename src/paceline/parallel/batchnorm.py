@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from paceline.config import internals
 from paceline.parallel.buffers import Buffers
 from paceline.runtime.differentiable import gather_rows
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 from paceline.tensors.patch import ForwardPatch
 
 
@@ -27,9 +27,9 @@ class Context(Protocol):
 class GlobalBatchNorm(ForwardPatch):
     """Runs the layer's own forward and replaces only `F.batch_norm` in it, so that subclasses work too."""
 
-    def __init__(self, module: nn.Module, world: World, buffers: Buffers, context: Context) -> None:
+    def __init__(self, module: nn.Module, team: Team, buffers: Buffers, context: Context) -> None:
         super().__init__(module)
-        self._world, self._buffers, self._context = world, buffers, context
+        self._team, self._buffers, self._context = team, buffers, context
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ class GlobalBatchNorm(ForwardPatch):
         if not self._context.leads_to_backward():
             with _Replacing(partial(_batch_norm, None, True)):
                 return forward(*args, **kwargs)
-        normalise = partial(_batch_norm, self._world, self._context.is_real())
+        normalise = partial(_batch_norm, self._team, self._context.is_real())
         with self._buffers.moving_alike(module), _Replacing(normalise):
             return forward(*args, **kwargs)
 
@@ -72,7 +72,7 @@ class _Moments(torch.autograd.Function):
 
 
 def _batch_norm(
-    world: World | None,
+    team: Team | None,
     real: bool,
     input: Tensor,
     running_mean: Tensor | None,
@@ -83,7 +83,7 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`F.batch_norm` over all processes of `world`, or over this one's share, however small."""
+    """`F.batch_norm` over all processes of `team`, or over this one's share, however small."""
     if not training:
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     dtype = torch.promote_types(input.dtype, torch.float32)
@@ -93,9 +93,9 @@ def _batch_norm(
     else:  # zeros, but tied to the graph, so that backward joins the other processes' collective
         mean = variance = input.transpose(0, 1).flatten(1).sum(1, dtype=dtype)
     count = torch.full_like(mean, values)
-    if world is not None:
+    if team is not None:
         own = torch.stack([count, mean, variance])[None]
-        counts, means, variances = gather_rows(world, own, [1] * world.size, real).unbind(1)
+        counts, means, variances = gather_rows(team, own, [1] * team.size, real).unbind(1)
         count = counts.detach().sum(0)
         weights = counts.detach() / count.clamp(min=1)
         mean = (weights * means).sum(0)
@@ -118,7 +118,7 @@ def _affine(input: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return torch.addcmul(shift.view(by_channel), input, scale.view(by_channel)).to(input.dtype)
 
 
-def use_global_statistics(model: nn.Module, world: World, buffers: Buffers, context: Context) -> None:
+def use_global_statistics(model: nn.Module, team: Team, buffers: Buffers, context: Context) -> None:
     for module in model.modules():
         if isinstance(module, internals.BatchNorm):
-            GlobalBatchNorm(module, world, buffers, context)
+            GlobalBatchNorm(module, team, buffers, context)

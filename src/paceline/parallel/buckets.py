@@ -8,19 +8,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config import internals
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 
 # Shared memory has no latency to hide, so only tensors that are cheaper to copy than to send are packed.
 _SHARED_MEMORY_BYTES = 128 * 1024
 _NETWORK_BYTES = 25 * 1024 * 1024
 
 
-def group_into_buckets(world: World, tensors: Sequence[Tensor]) -> list[list[int]]:
+def group_into_buckets(team: Team, tensors: Sequence[Tensor]) -> list[list[int]]:
     """Positions in `tensors`, grouped by device and dtype, each bucket listed where it fills up."""
     buckets: list[list[int]] = []
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
     for position, tensor in enumerate(tensors):
-        limit = _SHARED_MEMORY_BYTES if world.transport(tensor.device) == "shm" else _NETWORK_BYTES
+        limit = _SHARED_MEMORY_BYTES if team.transport(tensor.device) == "shm" else _NETWORK_BYTES
         if tensor.nbytes >= limit:
             buckets.append([position])
             continue
@@ -53,13 +53,14 @@ class Bucket:
                 internals.copy_each(*zip(*kept, strict=True))
 
 
-def copy_from_main(world: World, tensors: Sequence[Tensor]) -> None:
+def copy_from_main(team: Team, tensors: Sequence[Tensor]) -> None:
+    """`team` is the whole job."""
     # Weights that are mapped from a file are copied at their first write. The main process would pay for that
     # later, with the others waiting; now they are paying too.
     for tensor in tensors:
         if tensor.requires_grad and tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _SHARED_MEMORY_BYTES:
             tensor.data.view(-1).view(torch.uint8)[:: mmap.PAGESIZE].add_(0)
-    for positions in group_into_buckets(world, tensors):
+    for positions in group_into_buckets(team, tensors):
         bucket = Bucket([tensors[position].data for position in positions])
-        dist.broadcast(bucket.flat.reshape(-1).view(torch.uint8), 0, world.group(bucket.flat.device))
+        dist.broadcast(bucket.flat.reshape(-1).view(torch.uint8), 0, team.group(bucket.flat.device))
         bucket.write_back()

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from paceline.config import internals
 from paceline.runtime.parcels import exchange_values
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 
 
 class Buffers:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, team: Team) -> None:
+        self._team = team
         self._places: list[tuple[nn.Module, str]] = []
         self._numbers: dict[nn.Module, range] = {}
         self._agreed: list[tuple[Tensor | None, int]] = []
@@ -33,17 +33,17 @@ class Buffers:
         return [number for number in range(len(self._places)) if self._has_moved(number)]
 
     def make_equal(self, call: str) -> None:
-        self.equalise(self._world.exchange(call, self.moved()))
+        self.equalise(self._team.exchange(call, self.moved()))
 
     def equalise(self, moved: list[list[int]]) -> None:
         """Give each moved buffer the value that it has on the first process that moved it."""
         sources = {number: rank for rank, numbers in reversed(list(enumerate(moved))) for number in numbers}
         if not sources:
             return
-        own = {number: self._state(number)[0] for number, rank in sources.items() if rank == self._world.rank}
-        values = exchange_values(self._world, "making buffers equal", lambda: own)
+        own = {number: self._state(number)[0] for number, rank in sources.items() if rank == self._team.rank}
+        values = exchange_values(self._team, "making buffers equal", lambda: own)
         for number, rank in sources.items():
-            if rank != self._world.rank:
+            if rank != self._team.rank:
                 self._assign(number, values[rank][number])
             self._agreed[number] = self._state(number)
 

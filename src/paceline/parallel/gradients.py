@@ -2,11 +2,13 @@
 
 A `.grad` is in one of two states. It is *local* while it holds this process's part of a sum still to be taken,
 and otherwise it is the same on every process. Any set of parameters may be used, on any process.
+
+A sharded parameter is never local: FSDP sums its gradient during backward, and each process keeps a part of the sum.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,10 +17,16 @@ from torch import Tensor
 from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same
 from paceline.parallel.buckets import Bucket, copy_from_main, group_into_buckets
+from paceline.parallel.guards import THROUGH_THE_OUTPUT
 from paceline.parallel.overlap import Overlap, can_overlap
 from paceline.runtime.parcels import exchange_values
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 from paceline.tensors import nested
+from paceline.tensors.hooks import trainable
+from paceline.tensors.sharded import is_sharded
+
+Compressor = Callable[[Team, Mapping[int, Tensor]], set[int]]
+"""Sums some of the gradients in its own way, and returns their numbers."""
 
 
 class Listener:
@@ -26,6 +34,8 @@ class Listener:
 
     on_gradient: Callable[[int], None] | None = None
     allows_plain_backward = False
+    is_filler = False
+    """Whether the running backward is for a share that counts for nothing."""
 
 
 class _Hook(NamedTuple):
@@ -53,10 +63,16 @@ class Report(NamedTuple):
 
 
 class Gradients:
-    def __init__(self, world: World) -> None:
+    def __init__(self, team: Team, compressor: Compressor | None) -> None:
+        self.compressor = compressor
+        self.must_sum = team.size > 1 or compressor is not None
+        """One process compresses too, so that it gets the result of several."""
         self.parameters: list[Tensor] = []
+        self.sharded: set[int] = set()
+        self.checks: list[Callable[[], None]] = []
+        """What must hold after each backward."""
         self.listener = Listener()
-        self._world = world
+        self._team = team
         self._numbers: dict[int, int] = {}
         self._local: set[int] = set()
         self._common: dict[int, Tensor] = {}
@@ -71,16 +87,23 @@ class Gradients:
     def unknown(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         return list({id(each): each for each in parameters if id(each) not in self._numbers}.values())
 
-    def add(self, parameters: list[Tensor]) -> None:
-        """Take charge of more parameters, starting them from the main process's values."""
-        shapes = self._world.exchange("prepare of parameters", list(map(nested.describe, parameters)))
+    def align(self, parameters: list[Tensor]) -> None:
+        """Start parameters from the main process's values."""
+        whole = self._team.whole
+        shapes = whole.exchange(
+            "prepare of parameters", [nested.describe(each) + " without values" * each.is_meta for each in parameters]
+        )
         advice = "Build the same model and optimizer on every process."
         require_same("the number of parameters", [len(each) for each in shapes], advice)
         for number, column in enumerate(zip(*shapes, strict=True)):
             require_same(f"parameter {number}", column, advice)
-        if self._world.size > 1:
-            copy_from_main(self._world, parameters)
+        if whole.size > 1:
+            copy_from_main(whole, [each for each in parameters if not each.is_meta])
+
+    def add(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
+            if is_sharded(parameter):
+                self.sharded.add(len(self.parameters))
             self._numbers[id(parameter)] = len(self.parameters)
             _replace_hook(parameter, _Hook(self.listener, len(self.parameters)))
             self.parameters.append(parameter)
@@ -90,7 +113,8 @@ class Gradients:
         parameter = self.parameters[number]
         kept = parameter.grad if self.counts_here(number) else None
         parameter.grad = part if kept is None else add_into(kept, part)
-        self._local.add(number)
+        if number not in self.sharded:
+            self._local.add(number)
 
     def is_local(self, number: int) -> bool:
         return number in self._local
@@ -102,7 +126,7 @@ class Gradients:
 
     def counts_here(self, number: int) -> bool:
         """Whether this process's `.grad` belongs in the sum. One that all have is counted on the main process."""
-        return number in self._local or self._world.rank == 0
+        return number in self._local or number in self.sharded or self._team.rank == 0
 
     @contextmanager
     def apart(self) -> Iterator[dict[int, Tensor]]:
@@ -121,15 +145,28 @@ class Gradients:
                 parameter.grad = gradient
 
     @contextmanager
+    def as_filler(self) -> Iterator[None]:
+        """Run a backward that adds nothing, but joins the others' collectives and gets its shards of the sums."""
+        self.listener.is_filler = True
+        try:
+            with self.apart() as fresh:
+                yield
+        finally:
+            self.listener.is_filler = False
+        for number in fresh.keys() & self.sharded:
+            self.add_local(number, fresh[number])
+
+    @contextmanager
     def collecting(self, send_early: bool) -> Iterator[None]:
         """Run a backward that adds to `.grad`. `sum` or `keep_local` must follow."""
         for number, parameter in enumerate(self.parameters):
-            if parameter.grad is not None and number not in self._local and self._world.size > 1:
+            is_common = number not in self._local and number not in self.sharded
+            if parameter.grad is not None and is_common and self.must_sum:
                 self._common[number] = parameter.grad
-                if self._world.rank > 0:
+                if self._team.rank > 0:
                     parameter.grad = None
         if send_early and self._can_overlap:
-            self._overlap = Overlap(self._world, self.parameters, self._plan)
+            self._overlap = Overlap(self._team, self.parameters, self._plan)
         try:
             with self._listening(self._note_gradient):
                 yield
@@ -159,12 +196,12 @@ class Gradients:
         """Sum every gradient that any process reported."""
         sparse = {number for report in reports for number in report.sparse}
         dense = {number for report in reports for number in report.dense} - sparse
-        if self._world.size > 1:
+        if self.must_sum:
             for number in dense | sparse:
                 parameter = self.parameters[number]
                 if not self.counts_here(number) or parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter) if number in dense else None
-            self._sum_dense(dense, self._finish_overlap(reports, sparse))
+            self._sum_dense(dense, self._finish_overlap(reports, sparse) | self._sum_compressed(dense))
             for number in sorted(sparse):
                 self._sum_sparse(self.parameters[number])
         for number in self._common.keys() - dense - sparse:
@@ -178,34 +215,43 @@ class Gradients:
         if not sent:
             return set()
         stale = sparse.union(*(report.changed_after_sending for report in reports))
-        return (overlap or Overlap(self._world, self.parameters, self._plan)).finish(sent, stale)
+        return (overlap or Overlap(self._team, self.parameters, self._plan)).finish(sent, stale)
+
+    def _sum_compressed(self, numbers: set[int]) -> set[int]:
+        if self.compressor is None or not numbers:
+            return set()
+        gradients: Any = {number: self.parameters[number].grad for number in sorted(numbers)}
+        with torch.no_grad():
+            return self.compressor(self._team, gradients)
 
     def _sum_dense(self, numbers: set[int], done: set[int]) -> None:
-        if not numbers:
+        if not numbers or self._team.size == 1:
             return
         ordered = sorted(numbers, reverse=True)  # roughly the order in which backward reaches them
         if ordered != self._planned:
             parameters = [self.parameters[number] for number in ordered]
-            positions = group_into_buckets(self._world, parameters)
+            positions = group_into_buckets(self._team, parameters)
             self._planned, self._plan = ordered, [[ordered[at] for at in bucket] for bucket in positions]
-            self._can_overlap = can_overlap(self._world, parameters)
+            self._can_overlap = self.compressor is None and can_overlap(self._team, parameters)
         for planned in self._plan:
             gradients = [self.parameters[number].grad for number in planned if number not in done]
             if gradients:
                 bucket = Bucket(gradients)  # type: ignore[arg-type]
-                dist.all_reduce(bucket.flat, group=self._world.group(bucket.flat.device))
+                dist.all_reduce(bucket.flat, group=self._team.group(bucket.flat.device))
                 bucket.write_back()
 
     def _sum_sparse(self, parameter: Tensor) -> None:
         own = parameter.grad
         own = own.coalesce() if own is not None and own.is_sparse else own
-        parts = [part for part in exchange_values(self._world, "a sparse gradient", lambda: own) if part is not None]
+        parts = [part for part in exchange_values(self._team, "a sparse gradient", lambda: own) if part is not None]
         total = parts[0].clone()
         for part in parts[1:]:
             total = add_into(total, part)
         parameter.grad = total
 
     def _note_gradient(self, number: int) -> None:
+        if number in self.sharded:
+            return
         self._local.add(number)
         if self._overlap is not None:
             self._overlap.note(number)
@@ -215,8 +261,14 @@ class Gradients:
         self.listener.on_gradient = on_gradient
         try:
             yield
+        except RuntimeError as error:
+            if self.checks and "storage of size 0" in str(error):
+                raise PacelineError(f"Backward needs weights that are not gathered. {THROUGH_THE_OUTPUT}") from error
+            raise
         finally:
             self.listener.on_gradient = None
+        for check in self.checks:
+            check()
 
 
 def add_into(total: Tensor, part: Tensor, factor: float = 1.0) -> Tensor:
@@ -225,12 +277,15 @@ def add_into(total: Tensor, part: Tensor, factor: float = 1.0) -> Tensor:
     return dense_total.add_(part, alpha=factor)
 
 
+def has_foreign_hook(parameter: Tensor) -> bool:
+    return not all(isinstance(hook, _Hook) for hook in internals.gradient_hooks(parameter).values())
+
+
 def _replace_hook(parameter: Tensor, hook: _Hook) -> None:
     """A parameter reports to the Accelerator that prepared it last, also if it is unfrozen only later."""
     hooks = internals.gradient_hooks(parameter)
     for key in [key for key, other in hooks.items() if isinstance(other, _Hook)]:
         del hooks[key]
     if (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference():
-        trainable = parameter.requires_grad
-        parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
-        parameter.requires_grad_(trainable)
+        with trainable(parameter):
+            parameter.register_post_accumulate_grad_hook(hook)

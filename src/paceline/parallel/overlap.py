@@ -11,16 +11,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.parallel.buckets import Bucket
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 
 # A group of their own, since processes may reach other collectives, such as BatchNorm's, in between.
 _PURPOSE = "gradients"
 
 
 class Overlap:
-    def __init__(self, world: World, parameters: list[Tensor], plan: list[list[int]]) -> None:
+    def __init__(self, team: Team, parameters: list[Tensor], plan: list[list[int]]) -> None:
         self.changed: set[int] = set()
-        self._world, self._parameters, self._plan = world, parameters, plan
+        self._team, self._parameters, self._plan = team, parameters, plan
         self._missing = [set(numbers) for numbers in plan]
         self._bucket_of = {number: position for position, numbers in enumerate(plan) for number in numbers}
         self._in_flight: list[tuple[Bucket, Any]] = []
@@ -52,15 +52,15 @@ class Overlap:
         parameters = [self._parameters[number] for number in self._plan[self.sent]]
         gradients = [torch.zeros_like(p) if p.grad is None or p.grad.is_sparse else p.grad for p in parameters]
         bucket = Bucket(gradients, snapshot=True)
-        group = self._world.group(bucket.flat.device, _PURPOSE)
+        group = self._team.group(bucket.flat.device, _PURPOSE)
         self._in_flight.append((bucket, dist.all_reduce(bucket.flat, group=group, async_op=True)))
 
 
-def can_overlap(world: World, parameters: list[Tensor]) -> bool:
+def can_overlap(team: Team, parameters: list[Tensor]) -> bool:
     """Whether sending early would help. If so, makes its groups, so all processes must ask together."""
     devices = sorted({parameter.device for parameter in parameters}, key=str)
-    if all(world.transport(device) == "shm" for device in devices):
+    if all(team.transport(device) == "shm" for device in devices):
         return False
     for device in devices:
-        world.group(device, _PURPOSE)
+        team.group(device, _PURPOSE)
     return True

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.config import internals
+from paceline.tensors.sharded import local
 
 _GROWTH_INTERVAL = 2000
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**64
@@ -54,4 +55,4 @@ class LossScaler:
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [parameter.grad.detach() for parameter in parameters if parameter.grad is not None]
+    return [local(parameter.grad).detach() for parameter in parameters if parameter.grad is not None]

@@ -11,8 +11,9 @@ from torch import Tensor
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.kinds import one_of
 from paceline.runtime.parcels import exchange_values
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 from paceline.tensors import nested
+from paceline.tensors.sharded import require_whole
 
 SAME_SHAPES = "Pass the same nesting, shapes and dtypes on every process."
 _REDUCTIONS = one_of("sum", "mean", "min", "max")
@@ -26,6 +27,7 @@ _OPS = {
 
 def require_numeric(call: str, value: Any) -> None:
     for leaf in nested.leaves(value):
+        require_whole(leaf)
         is_number = isinstance(leaf, Tensor | int | float) or (
             isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"
         )
@@ -47,13 +49,13 @@ def map_numeric(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return nested.map_leaves(apply, value)
 
 
-def reduce(world: World, value: Any, reduction: str, scale: float, is_real: Callable[[], bool]) -> Any:
+def reduce(team: Team, value: Any, reduction: str, scale: float, is_real: Callable[[], bool]) -> Any:
     def report() -> tuple[str, bool, list[bool]]:
         require_numeric("reduce", value)
         floats = [isinstance(leaf, float) for leaf in nested.leaves(value) if leaf is not None]
         return f"{_REDUCTIONS.read(reduction, 'reduction')} of {nested.describe(value)}", is_real(), floats
 
-    descriptions, real, floats = zip(*world.exchange_result("reduce", report), strict=True)
+    descriptions, real, floats = zip(*team.exchange_result("reduce", report), strict=True)
     require_same("what to reduce", descriptions, SAME_SHAPES)
     reduction = _REDUCTIONS.read(reduction, "reduction")
     # A total that starts as 0 is still an int on a process that added nothing to it.
@@ -62,10 +64,10 @@ def reduce(world: World, value: Any, reduction: str, scale: float, is_real: Call
     def reduce_tensor(tensor: Tensor) -> Tensor:
         dtype = torch.float64 if next(is_float) else torch.int64 if tensor.dtype == torch.bool else tensor.dtype
         total = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        if not real[world.rank]:
+        if not real[team.rank]:
             total.fill_(_neutral(reduction, dtype))
-        if world.size > 1:
-            dist.all_reduce(total, _OPS[reduction], world.group(total.device))
+        if team.size > 1:
+            dist.all_reduce(total, _OPS[reduction], team.group(total.device))
         if reduction == "mean":
             total = total / sum(real)
         return total if scale == 1 else total * scale
@@ -81,31 +83,31 @@ def _neutral(reduction: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
 
 
-def broadcast(world: World, value: Any, source: int) -> Any:
+def broadcast(team: Team, value: Any, source: int) -> Any:
     """The source's value. Tensors that the other processes pass are also filled in place."""
     targets = list(nested.tensors(value))
 
     def report() -> tuple[Any, str]:
-        if not isinstance(source, int) or not 0 <= source < world.size:
-            raise PacelineError(f"from_process is {source!r}, but must be from 0 to {world.size - 1}.")
-        return value if world.rank == source else None, nested.describe(targets)
+        if not isinstance(source, int) or not 0 <= source < team.size:
+            raise PacelineError(f"from_process is {source!r}, but must be from 0 to {team.size - 1}.")
+        return value if team.rank == source else None, nested.describe(targets)
 
-    values, shapes = zip(*exchange_values(world, f"broadcast from process {source}", report), strict=True)
+    values, shapes = zip(*exchange_values(team, f"broadcast from process {source}", report), strict=True)
     given = {rank: shape for rank, shape in enumerate(shapes) if shape != "[]" or rank == source}
     require_same("the tensors to broadcast", given, "Pass equal shapes and dtypes, or None on the receivers.")
-    if world.rank == source or not targets:
+    if team.rank == source or not targets:
         return values[source]
     remaining = iter(targets)
     with torch.no_grad():
         return nested.map_tensors(lambda tensor: next(remaining).copy_(tensor), values[source])
 
 
-def pad(world: World, value: Any, dim: int, fill: float, first: bool) -> Any:
+def pad(team: Team, value: Any, dim: int, fill: float, first: bool) -> Any:
     def has_dim(tensor: Tensor) -> bool:
         return -tensor.ndim <= dim < tensor.ndim
 
     own = [tensor.shape[dim] if has_dim(tensor) else None for tensor in nested.tensors(value)]
-    lengths = world.exchange("pad_across_processes", own)
+    lengths = team.exchange("pad_across_processes", own)
     require_same(
         "what to pad",
         [f"{len(each)} tensors, {len(each) - each.count(None)} of them with dimension {dim}" for each in lengths],

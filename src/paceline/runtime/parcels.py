@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config.errors import PacelineError
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
+from paceline.tensors.sharded import require_whole
 
 _ALIGNMENT = 16  # enough to view the bytes as any dtype
 
@@ -25,6 +26,7 @@ class _Packer(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             return None
+        require_whole(value)
         kind = value.device.type
         offset = self.lengths[kind]
         self.tensors[kind].append((offset, value))
@@ -42,9 +44,9 @@ class _Unpacker(pickle.Unpickler):
         return _view(self._payloads[kind], offset, dtype, shape)
 
 
-def exchange_values(world: World, call: str, compute: Callable[[], Any]) -> list[Any]:
+def exchange_values(team: Team, call: str, compute: Callable[[], Any]) -> list[Any]:
     """Every process's `compute()`, in rank order. Tensors from the others are views of one buffer."""
-    if world.size == 1:
+    if team.size == 1:
         return [compute()]
     file = io.BytesIO()
     packer = _Packer(file)
@@ -59,31 +61,31 @@ def exchange_values(world: World, call: str, compute: Callable[[], Any]) -> list
             raise PacelineError(f"{call} cannot send this value to other processes: {error}") from error
         return file.getvalue(), dict(packer.lengths)
 
-    messages = world.exchange_result(call, pack)
+    messages = team.exchange_result(call, pack)
     payloads: list[dict[str, Tensor]] = [{} for _ in messages]
     for kind in sorted({kind for _, lengths in messages for kind in lengths}):
         lengths = [lengths.get(kind, 0) for _, lengths in messages]
-        for payload, received in zip(payloads, _transfer(world, kind, lengths, packer.tensors[kind]), strict=True):
+        for payload, received in zip(payloads, _transfer(team, kind, lengths, packer.tensors[kind]), strict=True):
             payload[kind] = received
     return [
-        own if rank == world.rank else _Unpacker(skeleton, payloads[rank]).load()
+        own if rank == team.rank else _Unpacker(skeleton, payloads[rank]).load()
         for rank, (skeleton, _) in enumerate(messages)
     ]
 
 
-def _transfer(world: World, kind: str, lengths: list[int], tensors: list[tuple[int, Tensor]]) -> list[Tensor]:
+def _transfer(team: Team, kind: str, lengths: list[int], tensors: list[tuple[int, Tensor]]) -> list[Tensor]:
     senders = [rank for rank, length in enumerate(lengths) if length]
     own = torch.empty(max(lengths), dtype=torch.uint8, device=kind)
     for offset, tensor in tensors:
         _view(own, offset, tensor.dtype, tensor.shape).copy_(tensor.detach())
-    group = world.group(own.device)
+    group = team.group(own.device)
     if len(senders) > 1:
         received = [torch.empty_like(own) for _ in lengths]
         dist.all_gather(received, own, group)
         return received
     if senders:
-        dist.broadcast(own, senders[0], group)
-    return [own] * world.size
+        dist.broadcast(own, team.members[senders[0]], group)
+    return [own] * team.size
 
 
 def _view(payload: Tensor, offset: int, dtype: torch.dtype, shape: Any) -> Tensor:

@@ -25,7 +25,8 @@ class RandomStreams:
         """Loaders whose loops were running in a loaded checkpoint. As then, a new loop does not reseed."""
         self.loaded: dict[str, Any] | None = None
         """Both streams as a checkpoint had them, until the run moves on."""
-        self._rank = rank
+        self.rank = rank
+        """Processes that work on the same share of a batch have the same, and so draw alike."""
         self._loops = self._loops_at_load = 0
         self._override: bool | None = None
         self._own_is_active = False
@@ -127,7 +128,7 @@ class RandomStreams:
 
     def _seed_own(self, seed: int) -> None:
         with self._overridden(own=True):
-            seed_generators(derive_seed(seed, self._rank), self.device)
+            seed_generators(derive_seed(seed, self.rank), self.device)
 
     def _switch(self) -> None:
         wanted = self._loops > 0 if self._override is None else self._override

@@ -4,36 +4,32 @@ import atexit
 import gc
 import operator
 import os
-import pickle
 import secrets
 import socket
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from paceline.config import environment, internals
-from paceline.config.errors import PacelineError, name_processes, ranks_by_side, require_same
+from paceline.config.errors import PacelineError, name_processes, ranks_by_side
 from paceline.config.placement import Placement, read_placement
 from paceline.config.settings import Config
-from paceline.config.sites import call_site
 from paceline.runtime import exiting, lifeline, store
 from paceline.runtime.cores import own_cpus, usable_core_count
 from paceline.runtime.devices import can_communicate, choose_device, identify
 from paceline.runtime.generators import seed_generators
-from paceline.runtime.messages import all_gather_bytes
 from paceline.runtime.stopping import StopSignals
 from paceline.runtime.streams import RandomStreams
+from paceline.runtime.team import CPU, Team
 from paceline.shm import backend
 
-T = TypeVar("T")
+Teams = tuple[tuple[int, ...], ...]
 
-_CPU = torch.device("cpu")
 _current: "World | None" = None
 
 # A closed group may still be garbage at a fork. Collecting it in the child would wait for threads that it lacks.
@@ -41,12 +37,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=gc.freeze)
 
 
-class World:
+class World(Team):
     """The processes of a job, as one of them sees it."""
 
     def __init__(self, placement: Placement, device: torch.device, config: Config) -> None:
         self.placement = placement
         self.rank, self.size = placement.rank, placement.size
+        self.members = list(range(self.size))
         self.streams = RandomStreams(self.rank)
         self.cleanup = ExitStack()
         """Whatever is to be undone when the process leaves the job."""
@@ -54,65 +51,32 @@ class World:
         self.has_tried_pinning = False
         self._pid = os.getpid()
         self._timeout = timedelta(seconds=config.timeout)
-        self._groups: dict[tuple[str, str], dist.ProcessGroup] = {}
+        self._groups: dict[tuple[str, str, Teams], dist.ProcessGroup] = {}
         self._cpu_backend = "gloo" if config.transport == "gloo" else backend.register()
         with environment.patched(environment.LOOPBACK_ONLY if self.size == 1 else {}):
             if not dist.is_initialized():
-                self._start_default_group(device if can_communicate(device) else _CPU)
-            self.host = self.group(_CPU)
-            """The group for CPU tensors and for messages, which therefore never wait on a GPU."""
+                self._start_default_group(device if can_communicate(device) else CPU)
+            self.group(CPU)
         self._default = dist.group.WORLD
 
-    def group(self, device: torch.device, purpose: str = "") -> dist.ProcessGroup:
-        """The group that carries tensors on `device`. All processes must first ask for it together."""
-        key = (device.type, purpose)
+    @property
+    def whole(self) -> Team:
+        return self
+
+    def group(self, device: torch.device, purpose: str = "", teams: Teams = ()) -> dist.ProcessGroup:
+        """With `teams`, the group of the one that this process is in."""
+        key = (device.type, purpose, teams)
         if key not in self._groups:
-            self._groups[key] = dist.new_group(backend=self._backend(device), timeout=self._timeout)
+            for ranks in teams or [None]:
+                made = dist.new_group(ranks and list(ranks), self._timeout, self._backend(device))
+                if ranks is None or self.rank in ranks:
+                    self._groups[key] = made
         return self._groups[key]
 
     def private_group(self) -> Any:
         """A group for another thread's messages, which outlasts a script's `destroy_process_group`."""
         keys = dist.PrefixStore(self.exchange("a new group", secrets.token_hex(8))[0], internals.default_store())
         return dist.ProcessGroupGloo(keys, self.rank, self.size, self._timeout)
-
-    def transport(self, device: torch.device) -> str:
-        if device.type != "cpu":
-            return self._backend(device)
-        return backend.transport_of(self.host)
-
-    def exchange(self, call: str, value: T) -> list[T]:
-        """Every process's `value`, in rank order. All must name the same `call`."""
-        return [value] if self.size == 1 else self.exchange_result(call, lambda: value)
-
-    def exchange_result(self, call: str, compute: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
-        """Like `exchange`, and if `compute` refuses its input on any process, all raise that error.
-
-        Another thread than the script's needs a `private_group`.
-        """
-        if self.size == 1:
-            return [compute()]
-        try:
-            own: tuple[str, Any, str | None] = (call, compute(), None)
-        except PacelineError as error:
-            own = (call, None, str(error))
-        group = self.host if group is None else group
-        received = all_gather_bytes(group, call, pickle.dumps(own))
-        messages = [own if rank == self.rank else pickle.loads(data) for rank, data in enumerate(received)]
-        if any(message[0] != call for message in messages):
-            sides = all_gather_bytes(group, "comparing call sites", pickle.dumps(f"{call} at {call_site()}"))
-            advice = "Every process must make the same calls in the same order. Look for a branch that only some take."
-            require_same("what to do next", list(map(pickle.loads, sides)), advice)
-        refusals = {rank: message[2] for rank, message in enumerate(messages) if message[2] is not None}
-        if refusals:
-            rank, refusal = next(iter(refusals.items()))
-            raise PacelineError(refusal if len(refusals) == self.size else f"On process {rank}: {refusal}")
-        return [message[1] for message in messages]
-
-    def share_randomness(self, call: str) -> None:
-        """Give all processes the main one's shared stream."""
-        if self.size > 1:
-            state = self.exchange(call, self.streams.shared_state() if self.rank == 0 else {})[0]
-            self.streams.set_shared_state(state)
 
     def share_cores(self) -> None:
         """Do for a scheduler's tasks what a launcher would: each takes its share of the cores that they all may use."""
@@ -147,7 +111,7 @@ class World:
             self._timeout = timedelta(seconds=config.timeout)
             for group in self._groups.values():
                 group.set_timeout(self._timeout)
-        actual = self.transport(_CPU)
+        actual = self.transport(CPU)
         if config.transport not in ("auto", actual):
             raise PacelineError(
                 f"{config.sources['transport']} asks for {config.transport}, but this job runs on {actual}. Shared "
@@ -167,7 +131,6 @@ class World:
                 if self.is_alive:
                     dist.destroy_process_group()
                 self._groups.clear()
-                del self.host
                 self._default = None
 
     def _backend(self, device: torch.device) -> str:
@@ -188,7 +151,7 @@ class World:
             timeout=self._timeout,
         )
         assert dist.group.WORLD is not None
-        self._groups[device.type, ""] = dist.group.WORLD
+        self._groups[device.type, "", ()] = dist.group.WORLD
 
 
 def join(config: Config) -> tuple[World, torch.device]:

@@ -23,6 +23,7 @@ from paceline.runtime import stateful
 from paceline.state import modules
 from paceline.state.restore import KINDS, Restore
 from paceline.state.run import Run
+from paceline.state.weights import whole_state
 from paceline.training.engine import Engine
 from paceline.training.prepare import Preparer
 from paceline.training.scheduler import PreparedScheduler
@@ -98,20 +99,27 @@ class Checkpoints:
         return None
 
     def save_model(self, model: nn.Module, path: object, max_shard_size: object) -> None:
-        def write() -> None:
+        def check() -> tuple[Folder, int]:
             if not isinstance(model, nn.Module):
                 raise PacelineError(f"save_model needs a model, but got {type(model).__name__}.")
-            folder, most_bytes = folder_at(path), kinds.BYTES.read(max_shard_size, "max_shard_size")
+            return folder_at(path), kinds.BYTES.read(max_shard_size, "max_shard_size")
+
+        def write() -> None:
+            folder, most_bytes = check()
             if self._world.rank == 0:
                 with failing_as(f"Could not save the model in {folder}"):
-                    export.write_model(
-                        getattr(model, "_orig_mod", model), modules.weights_of(model), folder, most_bytes
-                    )
+                    named = {modules.plain_name(name): value for name, value in state.items()}
+                    export.write_model(getattr(model, "_orig_mod", model), named, folder, most_bytes)
 
+        self._world.exchange_result("save_model", lambda: bool(check()))
+        state = whole_state(self._world, model, "save_model", keeps=self._world.rank == 0)
         self._world.exchange_result("save_model", write)
 
     def _load(self, folder: Folder, skip: list[str]) -> str:
-        needed = "optimizers" if self._run.engine.optimizers and "optimizers" not in skip else None
+        engine = self._run.engine
+        needed = (
+            "optimizers" if engine.optimizers and "optimizers" not in skip and not engine.gradients.sharded else None
+        )
         with torch.inference_mode(False), opened(self._world, folder, self._device, needed) as saved:
             restore = Restore(self._run, saved, skip)
             restore.perform(str(folder))

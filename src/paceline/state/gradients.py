@@ -1,13 +1,19 @@
 """Gradients that are yet to be stepped on, and the accumulation window that they belong to."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paceline.checkpoint.saved import Saved
+from paceline.checkpoint.shards import read_like
 from paceline.config.errors import PacelineError
+from paceline.tensors.sharded import is_sharded
 from paceline.training.engine import Engine
+
+Source = tuple[str | int, ...]
 
 
 def window_state(engine: Engine) -> dict[str, Any]:
@@ -21,11 +27,15 @@ def window_state(engine: Engine) -> dict[str, Any]:
     }
 
 
-def own_gradients(engine: Engine, names: dict[int, str]) -> dict[str, Any]:
-    """This process's part of each gradient. The main one also has those that all have alike."""
+def own_gradients(engine: Engine, names: dict[int, str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """This process's part of each gradient, and those of sharded parameters, which are sums already.
+
+    The main process also has those that all have alike. Of processes that work on one share, the first speaks for all.
+    """
     gradients, window, spent = engine.gradients, engine.window, engine.leftovers.spent()
     engine.ledger.notice_changes()
-    state = {}
+    state: dict[str, Any] = {}
+    of_shards: dict[str, Any] = {}
     for number, parameter in enumerate(gradients.parameters):
         held, pending = ([], []) if window.is_closing else engine.ledger.parts(number)
         is_in_ledger = bool(pending)
@@ -36,14 +46,12 @@ def own_gradients(engine: Engine, names: dict[int, str]) -> dict[str, Any]:
         if parameter.grad is not None and is_needed:
             entry["local" if gradients.is_local(number) else "common"] = _unless_zero(parameter.grad)
         if entry and id(parameter) in names:  # a parameter that has left its model is of no more use
-            state[names[id(parameter)]] = entry
-    return state
+            (of_shards if number in gradients.sharded else state)[names[id(parameter)]] = entry
+    return {} if engine.layout.peers.rank else state, of_shards
 
 
-def plan_load(
-    engine: Engine, names: dict[int, str], window: dict[str, Any], main: dict[str, Any], own: list[dict[str, Any]]
-) -> Callable[[], None]:
-    """`own` has the gradients of each saved process that this one takes over. Their sum is all that matters."""
+def plan_load(engine: Engine, names: dict[int, str], saved: Saved) -> Callable[[], None]:
+    window = saved.state("shared", "window")
     if window["position"] and engine.window.steps == 1:
         raise PacelineError(
             "It was saved inside an accumulation window, but gradient_accumulation_steps is 1 here. Set it as it "
@@ -51,15 +59,16 @@ def plan_load(
         )
     gradients, ledger = engine.gradients, engine.ledger
 
+    found = _find(engine, names, saved)
+
     def load() -> None:
-        for number, parameter in enumerate(gradients.parameters):
-            name = names.get(id(parameter), "")
-            if "common" in main.get(name, ()):
-                parameter.grad = _for(parameter, main[name]["common"])
-            for entry in (each[name] for each in own if name in each):
-                if "local" in entry:
-                    gradients.add_local(number, _for(parameter, entry["local"]))
-            for entry in (each[name] for each in own if name in each):
+        for number, (common, parts) in found.items():
+            parameter = gradients.parameters[number]
+            for entry in (each for each in common if "common" in each):
+                parameter.grad = _for(parameter, entry["common"])
+            for entry in (each for each in parts if "local" in each):
+                gradients.add_local(number, _for(parameter, entry["local"]))
+            for entry in parts:
                 for key, size, gradient in entry.get("held", ()):
                     ledger.add_held(number, key, size, _for(parameter, gradient))
                 for key, size, gradient in entry.get("pending", ()):
@@ -83,9 +92,34 @@ def forget(engine: Engine) -> None:
     engine.window.loops, engine.has_put_off_sum = [], False
 
 
+def _find(engine: Engine, names: dict[int, str], saved: Saved) -> dict[int, tuple[list[Any], list[Any]]]:
+    """For each parameter, the entries that may hold a gradient for all, and those whose parts this process takes over.
+
+    Only the sum of the parts matters. Of a sharded parameter, each process takes its shard of every part.
+    """
+    summed: Source = ("shared", "gradients")
+    ranks = saved.state("shared", "data_ranks")
+    every: list[Source] = [("own", ranks.index(rank), "gradients") for rank in sorted(set(ranks))]
+    team, unread = engine.team, cache(lambda source: saved.unread(*source))
+    taken = [summed] * (team.rank == 0) + every[team.rank :: team.size]
+
+    def entries(sources: list[Source], name: str, parameter: Tensor) -> list[Any]:
+        having = [source for source in sources if name in unread(source)]
+        if is_sharded(parameter):
+            return [read_like(unread(source)[name], parameter) for source in having]
+        return [saved.state(*source, name, on_cpu=True) for source in having]
+
+    found = {}
+    for number, parameter in enumerate(engine.gradients.parameters):
+        name = names.get(id(parameter), "")
+        parts = entries([summed, *every] if is_sharded(parameter) else taken, name, parameter)
+        found[number] = parts if is_sharded(parameter) else entries([summed, every[0]], name, parameter), parts
+    return found
+
+
 def _unless_zero(gradient: Tensor) -> Tensor | None:
     """`zero_grad(set_to_none=False)` leaves zeros, which need no room."""
-    is_zero = gradient.is_cpu and not gradient.is_sparse and not gradient.count_nonzero()
+    is_zero = gradient.is_cpu and not (gradient.is_sparse or is_sharded(gradient)) and not gradient.count_nonzero()
     return None if is_zero else gradient
 
 

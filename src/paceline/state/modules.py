@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.checkpoint import shards
 from paceline.checkpoint.shards import Parts
 from paceline.config.errors import PacelineError
+from paceline.tensors import sharded
 from paceline.tensors.weights import memory_key
 
 _SHOWN = 3
@@ -30,13 +30,13 @@ def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_on
     live = module.state_dict()
     tensors = {plain_name(key): value for key, value in live.items() if isinstance(value, Tensor)}
     saved = {plain_name(key): value for key, value in saved.items()}
-    for names in _tied(tensors):
+    for names in tied(tensors):
         if stored := [name for name in names if name in saved]:
             _require_equal(saved, stored, what)
             if lists_tied_once:
                 for name in names:
                     saved.setdefault(name, saved[stored[0]])
-    _require_keys(list(map(plain_name, live)), saved, what)
+    require_keys(list(map(plain_name, live)), saved, what)
     # Such as a quantization observer's, which take their shape from the data.
     unsized = {plain_name(name): name for name, each in module.named_buffers() if each.numel() <= 1}
     for name, tensor in tensors.items():
@@ -51,7 +51,10 @@ def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_on
         for key, value in live.items():  # filled in place, to keep the versions that torch attaches to it
             name = plain_name(key)
             stored = saved[name]
-            live[key] = stored.shaped_for(value) if isinstance(stored, Parts) else stored
+            if sharded.is_sharded(value):
+                stored.copy_into(value)
+                continue
+            live[key] = stored.whole() if isinstance(stored, Parts) else stored
             if name in unsized and name in tensors and value.shape != stored.shape:
                 module.get_buffer(unsized[name]).resize_(stored.shape)
         module.load_state_dict(live)
@@ -74,7 +77,7 @@ def require_fit(live: Tensor, stored: Any, what: str, any_shape: bool = False) -
         raise PacelineError(f"{what} is {live.dtype} {tuple(live.shape)} here, but {theirs} in the checkpoint.")
 
 
-def _require_keys(live: list[str], saved: dict[str, Any], what: str) -> None:
+def require_keys(live: list[str], saved: dict[str, Any], what: str) -> None:
     known = set(live)
     faults = [
         f"{lack} {', '.join(names[:_SHOWN])}" + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
@@ -88,11 +91,13 @@ def _require_keys(live: list[str], saved: dict[str, Any], what: str) -> None:
         raise PacelineError(f"Of {what}, {'; '.join(faults)}.")
 
 
-def _tied(tensors: dict[str, Tensor]) -> list[list[str]]:
+def tied(tensors: dict[str, Tensor]) -> list[list[str]]:
     names: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
         if tensor.layout == torch.strided:
-            names.setdefault(memory_key(shards.local(tensor)), []).append(name)
+            names.setdefault(sharded.identity(tensor) if sharded.is_sharded(tensor) else memory_key(tensor), []).append(
+                name
+            )
     return [each for each in names.values() if len(each) > 1]
 
 

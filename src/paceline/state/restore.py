@@ -10,12 +10,15 @@ import torch
 from torch import nn
 
 from paceline.checkpoint.saved import Saved
+from paceline.checkpoint.shards import read_like
 from paceline.checkpoint.storage import failing_as
 from paceline.config.errors import PacelineError
 from paceline.runtime import stateful
-from paceline.state import gradients, modules, optimizers
+from paceline.state import compression, gradients, modules, optimizers
 from paceline.state.run import Run, kind_of, optimized_names
 from paceline.state.undo import plan_undo
+from paceline.tensors import nested
+from paceline.tensors.sharded import is_sharded
 
 KINDS = ("models", "optimizers", "schedulers", "objects", "gradients", "loaders", "random")
 _ONLY_FOR_TRAINING = {"optimizers", "schedulers", "gradients", "loaders"}
@@ -28,8 +31,7 @@ class Restore:
         self._run, self._saved, self._engine, self._world = run, saved, run.engine, run.engine.world
         self._wanted = set(KINDS) - set(skip) - ({"gradients"} if "models" in skip else set())
         self._members = run.members() | ({"objects": run.registered} if saved.is_foreign else {})
-        self._is_same_size = saved.processes == self._world.size and not saved.is_foreign
-        self._own_rank = self._world.rank if self._is_same_size else 0
+        self._is_same_size, self._own_rank = False, 0
         self._steps: list[Callable[[], object]] = []
         self._fallible: list[tuple[str, Any, Any]] = []
         self._notes: list[str] = []
@@ -52,6 +54,13 @@ class Restore:
 
     def _plan(self) -> None:
         kinds, members = self._saved.state("shared", "kinds"), self._members
+        # What is a process's own goes with its share of the batch, however many processes work on that.
+        theirs, layout = self._saved.state("shared", "data_ranks"), self._engine.layout
+        self._is_same_size = len(set(theirs)) == layout.data.size
+        if theirs == layout.data_ranks:
+            self._own_rank = self._world.rank
+        elif self._is_same_size:
+            self._own_rank = theirs.index(layout.data.rank)
         if kinds["optimizers"] and not members["optimizers"] and "optimizers" in self._wanted:  # an evaluation
             unused = _ONLY_FOR_TRAINING | (set() if members["objects"] else {"objects"})
             self.missed = [key for key in members if key in unused & self._wanted and kinds[key]]
@@ -81,7 +90,7 @@ class Restore:
     def _plan_optimizers(self) -> None:
         saved, scaler = self._saved, self._engine.scaler
         for number, optimizer in enumerate(self._engine.optimizers):
-            state = saved.state("shared", "optimizers", number, on_cpu=True)
+            state = optimizers.read_state(optimizer, saved, number)
             saved_names = saved.state("shared", "optimized", number)
             names = optimized_names(optimizer, self._names)
             self._steps.append(optimizers.plan_load(optimizer, state, names, saved_names, f"Optimizer {number}"))
@@ -107,21 +116,24 @@ class Restore:
             if isinstance(member, nn.Module):
                 self._plan_module(member, what, *path)
             else:
-                self._fallible.append((f"The {what}", member, self._saved.state(*path)))
+                self._fallible.append((f"The {what}", member, self._state_for(member, path)))
             if number in differing and not self._is_same_size:
                 self._notes.append(
                     f"The {what} differed between the {self._saved.processes} processes that saved it. Each of the "
                     f"{self._world.size} here gets that of the main one."
                 )
 
+    def _state_for(self, member: Any, path: tuple[Any, ...]) -> Any:
+        """Where the object has shards, as an average of a split model's weights does, it gets shards."""
+        live = None
+        with suppress(Exception):  # it may have no state before its first update
+            live = stateful.state_of(member) if self._engine.gradients.sharded else None
+        if not any(map(is_sharded, nested.tensors(live))):
+            return self._saved.state(*path)
+        return read_like(self._saved.unread(*path), live)
+
     def _plan_gradients(self) -> None:
-        saved, world = self._saved, self._world
-        own = [
-            saved.state("own", rank, "gradients", on_cpu=True)
-            for rank in range(world.rank, saved.processes, world.size)
-        ]
-        main, window = saved.state("own", 0, "gradients", on_cpu=True), saved.state("shared", "window")
-        self._steps.append(gradients.plan_load(self._engine, self._names, window, main, own))
+        self._steps += (each.plan_load(self._engine, self._names, self._saved) for each in (gradients, compression))
 
     def _plan_loaders(self) -> None:
         entries = self._saved.state("own", 0, "loaders")

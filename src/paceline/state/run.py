@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from paceline.checkpoint.draft import digest
 from paceline.checkpoint.storage import failing_as
-from paceline.config.errors import require_same
+from paceline.config.errors import PacelineError, require_same
+from paceline.parallel.empty import require_filled
 from paceline.runtime import stateful
-from paceline.state import gradients, modules, optimizers
+from paceline.state import compression, gradients, modules, optimizers
+from paceline.tensors import nested
+from paceline.tensors.sharded import is_sharded
 from paceline.training.engine import Engine
 from paceline.training.optimizer import parameters_of
 from paceline.training.prepare import Preparer
@@ -52,12 +55,15 @@ class Run:
         """The state that all processes have alike, and this one's own. Tensors are not copied."""
         engine, world = self.engine, self.engine.world
         engine.buffers.make_equal("save_state")
+        engine.reunite()
         names, bare = self.parameter_names()
         shared: dict[str, Any] = {"kinds": {key: list(map(kind_of, each)) for key, each in self.members().items()}}
         own: dict[str, Any] = {"random": world.streams.state()}
 
         @failing_as("Could not collect the state to save")
         def collect() -> tuple[dict[str, list[str]], list[int]]:
+            for model in self.preparer.models:
+                require_filled(model)
             shared["models"] = list(map(modules.weights_of, self.preparer.models))
             shared["parameters"] = bare
             shared["optimizers"] = [each.state_dict() for each in engine.optimizers]
@@ -66,7 +72,10 @@ class Run:
             shared["scaler"] = engine.scaler and engine.scaler.state_dict()
             shared["window"] = gradients.window_state(engine)
             shared["objects"] = list(map(state_of, self.objects))
-            own["gradients"] = gradients.own_gradients(engine, names)
+            own["gradients"], of_shards = gradients.own_gradients(engine, names)
+            if engine.layout.degrees.splits_model:
+                shared["gradients"], shared["data_ranks"] = of_shards, engine.layout.data_ranks
+            compression.collect(engine, names, shared, own)
             own["loaders"] = engine.roster.state()
             digests = [
                 digest(state, f"objects/{at}") if world.size > 1 else 0 for at, state in enumerate(shared["objects"])
@@ -76,6 +85,12 @@ class Run:
         kinds, digests = zip(*world.exchange_result("save_state", collect), strict=True)
         require_same("what to save", kinds, "Prepare and register the same objects on every process.")
         differing = [at for at, column in enumerate(zip(*digests, strict=True)) if len(set(column)) > 1]
+        for at in differing:
+            if any(map(is_sharded, nested.tensors(shared["objects"][at]))):
+                raise PacelineError(
+                    f"Registered object {at} has sharded tensors, and also state that differs between the processes. "
+                    "Register the two as separate objects."
+                )
         own["objects"] = [state if at in differing else None for at, state in enumerate(shared["objects"])]
         shared["objects"] = [None if at in differing else state for at, state in enumerate(shared["objects"])]
         shared["own_objects"] = differing

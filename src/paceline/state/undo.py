@@ -7,6 +7,7 @@ import torch
 
 from paceline.checkpoint import codec
 from paceline.runtime import stateful
+from paceline.tensors.sharded import local
 
 
 def plan_undo(member: Any) -> Callable[[], None]:
@@ -14,14 +15,14 @@ def plan_undo(member: Any) -> Callable[[], None]:
     encoder = codec.Encoder()
     try:
         tree = encoder.encode(stateful.state_of(member), "state")
-        values = {name: tensor.detach().to("cpu", copy=True) for name, tensor in encoder.tensors.items()}
+        values = {name: local(tensor).detach().to("cpu", copy=True) for name, tensor in encoder.tensors.items()}
     except Exception:  # such as an average that has no state before its first update
         return lambda: None
 
     def undo() -> None:
         for name, tensor in encoder.tensors.items():
-            if not torch.equal(tensor.cpu(), values[name]):
-                tensor.data.copy_(values[name])
+            if not torch.equal(local(tensor).cpu(), values[name]):
+                local(tensor).data.copy_(values[name])
         stateful.load_into(member, codec.decode(tree, lambda node: encoder.tensors[node["name"]]))
 
     return undo

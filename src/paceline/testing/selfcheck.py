@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from paceline.accelerator import Accelerator
+from paceline.config.parallelism import Parallelism
+from paceline.config.placement import read_placement
 
 _BANDWIDTH_BYTES = 32 * 2**20
 _TIMING_SECONDS = 0.5
@@ -84,8 +86,18 @@ def _all_reduce_seconds(accelerator: Accelerator, size: int) -> float:
 
 
 def main() -> None:
-    # What would change the result on purpose is left out of the comparison.
-    accelerator = Accelerator(mixed_precision="no", gradient_accumulation_steps=1, split_batches=True, quiet=True)
+    whole = Parallelism(replicate=read_placement().size, shard=1, tensor=1, context=1, blocks=(), cpu_offload=False)
+    # What would change the result on purpose, or is meant for the user's model, is left out of the comparison.
+    accelerator = Accelerator(
+        mixed_precision="no",
+        gradient_accumulation_steps=1,
+        split_batches=True,
+        quiet=True,
+        parallelism=whole,
+        activation_checkpointing=False,
+        compile=False,
+        gradient_compression="no",
+    )
     size, hosts = accelerator.num_processes, len(set(accelerator.gather([socket.gethostname()])))
     accelerator.print(
         f"{size} process{'es' * (size > 1)} on {hosts} machine{'s' * (hosts > 1)}, "

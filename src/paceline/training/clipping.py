@@ -1,5 +1,6 @@
 """Clipping the gradient of the whole batch."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,14 +9,17 @@ from torch import Tensor
 
 from paceline.config import internals
 from paceline.config.errors import PacelineError
+from paceline.runtime.parcels import exchange_values
+from paceline.tensors import sharded
+from paceline.tensors.replacing import current
 from paceline.training.engine import Engine
 
 _DOT_LENGTH = 2**22  # a dot product adds up in fp32, so its error grows with its length
 
 
 def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float) -> Tensor:
-    gradients = _final_gradients(engine, "clip_grad_norm_", parameters, max_norm)
-    norm = total_norm(gradients, float(norm_type))
+    final = _final_gradients(engine, "clip_grad_norm_", parameters, max_norm)
+    norm, gradients = total_norm(engine, final, float(norm_type)), list(map(sharded.local, final))
     if not norm.is_cpu:  # reading the norm would make the host wait for the device
         internals.scale_each(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     elif not (factor := max_norm / (norm.item() + 1e-6)) >= 1:
@@ -26,8 +30,8 @@ def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float
 def clip_value(engine: Engine, parameters: Any, limit: float) -> None:
     gradients = _final_gradients(engine, "clip_grad_value_", parameters, limit)
     # Clamping would hide an overflow from the step that must be skipped for it.
-    if engine.scaler is None or total_norm(gradients).isfinite():
-        for gradient in gradients:
+    if engine.scaler is None or total_norm(engine, gradients).isfinite():
+        for gradient in map(sharded.local, gradients):
             gradient.clamp_(-limit, limit)
 
 
@@ -44,7 +48,28 @@ def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
     return values
 
 
-def total_norm(gradients: list[Tensor], norm_type: float = 2.0) -> Tensor:
+def total_norm(engine: Engine, gradients: list[Tensor], norm_type: float = 2.0) -> Tensor:
+    """The norm of the whole gradients, with the same bits on every process."""
+    if not engine.gradients.sharded or not any(map(sharded.is_sharded, gradients)):
+        return _local_norm(gradients, norm_type)
+    if not norm_type > 0:
+        raise PacelineError(f"norm_type is {norm_type}, but must be above 0 for a split model.")
+    world, device = engine.world, next(filter(sharded.is_sharded, gradients)).device
+    by_count: dict[int, list[Tensor]] = {}
+    for gradient in gradients:
+        if (part := sharded.local(gradient)).numel():
+            by_count.setdefault(sharded.part_count(gradient), []).append(part)
+    # Each part is on as many processes, so each of them adds its fraction.
+    own = torch.zeros((), dtype=torch.float64, device=device)
+    for count, parts in by_count.items():
+        norm = _local_norm(parts, norm_type).to(own)
+        own = torch.maximum(own, norm) if norm_type == math.inf else own + norm**norm_type * (count / world.size)
+    norms = torch.stack(exchange_values(world, "the norm of sharded gradients", lambda: own))
+    total = norms.max() if norm_type == math.inf else norms.sum() ** (1 / norm_type)
+    return total.to(torch.promote_types(gradients[0].dtype, torch.float32))
+
+
+def _local_norm(gradients: list[Tensor], norm_type: float) -> Tensor:
     if gradients and norm_type == 2 and all(each.is_cpu and each.dtype == torch.float32 for each in gradients):
         # BLAS reads memory several times faster than torch's own norm does.
         flats = (each.reshape(-1) for each in gradients)
@@ -62,6 +87,7 @@ def _final_gradients(engine: Engine, call: str, parameters: Any, limit: float) -
         raise PacelineError(
             f"{call} needs parameters, such as model.parameters(), but got {type(parameters).__name__}."
         )
+    listed = list(map(current, listed))
     if not listed:
         raise PacelineError(f"{call} got no parameters. A generator such as model.parameters() can be used only once.")
     if not isinstance(limit, int | float | Tensor) or not limit >= 0:

@@ -11,15 +11,18 @@ from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
 from paceline.data.loops import Loops
 from paceline.data.roster import Roster
+from paceline.parallel import averaging
 from paceline.parallel.audit import Audit
 from paceline.parallel.buffers import Buffers
+from paceline.parallel.compression import compressor_for
 from paceline.parallel.gradients import Gradients
 from paceline.precision.scaler import LossScaler
-from paceline.runtime.world import World
+from paceline.runtime.layout import Layout
 from paceline.training.ledger import Ledger
 from paceline.training.leftovers import Leftovers
 from paceline.training.loss import Loss
 from paceline.training.metrics import Means
+from paceline.training.shards import rebind
 from paceline.training.weighting import Decision, Facts, decide
 from paceline.training.window import Window
 
@@ -27,29 +30,33 @@ _MOST_PASSES = 8
 
 
 class Engine:
-    def __init__(self, world: World, loops: Loops, config: Config) -> None:
-        self.world, self.loops = world, loops
-        self.gradients = Gradients(world)
-        self.buffers = Buffers(world)
-        self.audit = Audit(world, self.gradients.parameters)
-        self.means = Means(world, loops)
+    def __init__(self, layout: Layout, loops: Loops, config: Config) -> None:
+        self.layout, self.world, self.team, self.loops = layout, layout.world, layout.data, loops
+        self.gradients = Gradients(self.team, compressor_for(config, layout))
+        self.buffers = Buffers(self.team)
+        self.audit = Audit(self.world, self.gradients.parameters)
+        self.means = Means(self.team, loops)
         self.scaler = LossScaler() if config.mixed_precision == "fp16" else None
         self.optimizers: list[Optimizer] = []
         self.optimized: set[int] = set()
         self.ledger = Ledger(self.gradients, self.optimized)
         self.window = Window(config.gradient_accumulation_steps, self.ledger, loops)
-        self.roster = Roster(world)
+        self.roster = Roster(self.team)
         self.leftovers = Leftovers()
         self.has_gathered_gradients = False
         self._known_sizes: list[int] = []
         self.usual_term_counts: set[int] = set()
         self._is_syncing = True
         self.has_put_off_sum = False
+        self.is_local = False
+        """Whether each process steps on its own gradient, as under LocalSGD."""
         self.set_accumulation_steps(config.gradient_accumulation_steps)
 
     def set_accumulation_steps(self, steps: int) -> None:
         self.window.steps = steps
-        self.gradients.listener.allows_plain_backward = self.world.size == steps == 1 and self.scaler is None
+        self.gradients.listener.allows_plain_backward = (
+            steps == 1 and self.scaler is None and not self.gradients.must_sum
+        )
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -59,13 +66,30 @@ class Engine:
         finally:
             self._is_syncing = before
 
+    def set_local(self, is_local: bool) -> None:
+        if self.scaler or self.gradients.compressor or self.layout.degrees.splits_model:
+            raise PacelineError("LocalSGD cannot be combined with fp16, gradient compression or a split model.")
+        if not self.window.is_closing and self.window.position:
+            raise PacelineError("LocalSGD cannot begin or end in the middle of an accumulation window.")
+        self.is_local, self.audit.is_on = is_local, not is_local
+        self.gradients.clear()  # those left over were weighted for the other way of stepping
+
+    def reunite(self, with_optimizers: bool = True) -> None:
+        """Make the copies of the model equal, if they have been stepping on their own."""
+        if self.is_local:
+            averaging.average_weights(self.team, self.gradients.parameters)
+            for optimizer in self.optimizers if with_optimizers else ():
+                averaging.share_state(self.team, optimizer)
+
     def backward(self, value: Any, count: Any, reduction: str | None, gradient: Any, **options: Any) -> None:
         self.adopt_optimizer_parameters()
         self.note_training()
         self.leftovers.note_backward()
+        if self.gradients.checks and options["inputs"] is not None:
+            raise PacelineError("backward(inputs=...) cannot reach a sharded model. Freeze what is not to be trained.")
         window = self.window
         call = window.next_call()
-        if self.world.size == 1 and not window.has_several:
+        if not self.gradients.must_sum and not window.has_several:
             loss = Loss(value, count, reduction, gradient)
             with self.gradients.collecting(send_early=False), self._scaling() as scale:
                 loss.backward([scale], **options)
@@ -76,10 +100,10 @@ class Engine:
             loss = Loss(value, count, reduction, gradient)
             if not self.gradients.parameters:
                 raise PacelineError("backward has no prepared parameter. Pass the model and optimizer to prepare.")
-            facts = loss.facts(self.loops, self.world.rank, self.has_gathered_gradients)
+            facts = loss.facts(self.loops, self.team.rank, self.has_gathered_gradients)
             return facts, (window.position, window.is_closing, self._is_syncing)
 
-        facts, places = zip(*self.world.exchange_result("backward", report), strict=True)
+        facts, places = zip(*self.team.exchange_result("backward", report), strict=True)
         require_same("(micro-batch, is the last, syncs)", places, "Use accumulate and no_sync alike on all.")
         decision = decide(list(facts), self.usual_term_counts)
         if not decision.is_loop_over_samples:
@@ -120,13 +144,16 @@ class Engine:
         """Include what only an optimizer knows of: a bare parameter, or a group that was added later."""
         groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
         if (sizes := list(map(len, groups))) != self._known_sizes:
+            for optimizer in self.optimizers:
+                rebind(optimizer)
             parameters = [parameter for group in groups for parameter in group]
-            self.gradients.add(self.gradients.unknown(parameters))
+            self.gradients.align(unknown := self.gradients.unknown(parameters))
+            self.gradients.add(unknown)
             self.optimized.update(self.gradients.numbers(parameters))
             self._known_sizes = sizes
 
     def _backward_into_grad(self, loss: Loss, decision: Decision, call: int, options: dict[str, Any]) -> None:
-        rank = self.world.rank
+        rank = self.team.rank
         weights = [weight.on(rank) for weight in decision.weights]
         if self.window.has_several:
             weights = [self.ledger.final_weight(call, weight, decision, rank) for weight in decision.weights]
@@ -134,10 +161,10 @@ class Engine:
             self.ledger.merge_call(call)
         with self._scaling() as scale:
             with (
-                self.gradients.collecting(self._is_syncing),
-                nullcontext() if loss.is_real else self.gradients.apart(),
+                self.gradients.collecting(self._is_syncing and not self.is_local),
+                nullcontext() if loss.is_real else self.gradients.as_filler(),
             ):
-                loss.backward([weight * scale for weight in weights], **options)
+                loss.backward([weight * scale for weight in weights], bool(self.gradients.sharded), **options)
             if self._is_syncing:
                 self._sum("the end of backward")
             else:
@@ -153,18 +180,25 @@ class Engine:
                 "loss as a whole with count= or reduction='mean'."
             )
         for remaining, (group, total) in reversed(list(enumerate(totals.items()))):
-            with self.gradients.apart() as fresh, self._scaling() as scale:
-                weights = [w.on(self.world.rank) * scale if w.group == group else None for w in decision.weights]
-                loss.backward(weights, **(options | {"retain_graph": True} if remaining else options))
-            if loss.is_real:
-                self.ledger.add_pending((call, group), total, fresh)
+            with (
+                self.gradients.apart() as fresh,
+                self._scaling() as scale,
+                nullcontext() if loss.is_real else self.gradients.as_filler(),
+            ):
+                weights = [w.on(self.team.rank) * scale if w.group == group else None for w in decision.weights]
+                kept = {"retain_graph": True} if remaining else {}
+                loss.backward(weights, bool(self.gradients.sharded), **(options | kept))
+            self.ledger.add_pending((call, group), total, fresh)
 
     def _sum(self, call: str) -> None:
         gradients, buffers = self.gradients, self.buffers
-        if self.world.size > 1:
+        if gradients.must_sum:
             own = (gradients.report(), buffers.moved(), self._learning_rates())
-            reports, moved, rates = zip(*self.world.exchange(call, own), strict=True)
-            gradients.sum(list(reports))
+            reports, moved, rates = zip(*self.team.exchange(call, own), strict=True)
+            if self.is_local:
+                gradients.keep_local()
+            else:
+                gradients.sum(list(reports))
             buffers.equalise(list(moved))
             advice = "Pass the scheduler to prepare, and base any change of rate on accelerator.mean(value)."
             require_same("the learning rates", rates, advice)
@@ -176,4 +210,7 @@ class Engine:
         return [float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)]
 
     def _scaling(self) -> AbstractContextManager[float]:
-        return nullcontext(1.0) if self.scaler is None else self.scaler.scaling(self.gradients.parameters)
+        if self.scaler is not None:
+            return self.scaler.scaling(self.gradients.parameters)
+        # Weights are averaged and not summed, so each process takes a step as long as all would together.
+        return nullcontext(float(self.team.size) if self.is_local else 1.0)

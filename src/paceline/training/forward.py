@@ -41,7 +41,7 @@ class PreparedForward(ForwardPatch):
         context.loops.note_forward((args, kwargs), with_gradients)
         before, context.began_without_gradients = context.began_without_gradients, not with_gradients
         try:
-            with self._streams.forward() if self.module.training else nullcontext():
+            with self._streams.forward() if self.module.training else nullcontext(), self._precision.saving():
                 return self._compute(args, kwargs)
         finally:
             context.began_without_gradients = before

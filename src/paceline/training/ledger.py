@@ -15,6 +15,7 @@ from torch import Tensor
 from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.parallel.gradients import Gradients, add_into
+from paceline.tensors import sharded
 from paceline.training.weighting import SUMS, Decision, Weight, loop_in_doubt
 
 Key = tuple[int, int]
@@ -129,7 +130,7 @@ class Ledger:
                     "A parameter changed in the middle of an accumulation window. Pass its optimizer to prepare, "
                     "which makes step() wait for the window's end."
                 )
-            if gradient is None or (internals.version(gradient) != gradient_version and not gradient.any()):
+            if gradient is None or (internals.version(gradient) != gradient_version and not _has_any(gradient)):
                 self._pending.pop(number, None)
                 self._merged.pop(number, None)
                 del self._shown[number]
@@ -150,3 +151,8 @@ class Ledger:
             return 1.0
         total = self._totals[key] * self._samples_by_call[0]
         return self._samples_by_call[call] / total if total else 0.0
+
+
+def _has_any(gradient: Tensor) -> bool:
+    found = gradient.any()
+    return bool(sharded.whole(found) if sharded.is_sharded(found) else found)

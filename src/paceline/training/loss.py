@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.config.kinds import one_of
 from paceline.data.loops import Loops
+from paceline.tensors.sharded import is_sharded
 from paceline.training.provenance import Provenance, trace
 from paceline.training.terms import Term, read_terms, softmax_under
 from paceline.training.weighting import Facts, TermFacts
@@ -23,6 +25,11 @@ class Loss:
     def __init__(self, value: Any, count: Any, reduction: str | None, gradient: Tensor | None) -> None:
         if not isinstance(value, Tensor):
             raise PacelineError(f"backward needs the loss as a tensor, but got {type(value).__name__}.")
+        if is_sharded(value):
+            raise PacelineError(
+                "The loss is made from a split model's weights themselves, of which each process has only a part. "
+                "For a penalty on them, use the optimizer's weight_decay."
+            )
         if gradient is not None:
             value = value * gradient if value.numel() == 1 else (value * gradient).sum()
         if value.numel() != 1 or not value.is_floating_point():
@@ -62,8 +69,11 @@ class Loss:
             facts.append(TermFacts(term.scaling, term.reduction, provenance, twin))
         return Facts(samples, facts)
 
-    def backward(self, weights: Sequence[float | None], **options: Any) -> None:
-        """Differentiate each term times its weight. A term whose weight is None is left for another pass."""
+    def backward(self, weights: Sequence[float | None], runs_hooks: bool = False, **options: Any) -> None:
+        """Differentiate each term times its weight. A term whose weight is None is left for another pass.
+
+        `runs_hooks` is for FSDP, which gathers a model's weights in a hook on its output, and that may be the loss.
+        """
         first = weights[0]
         if first and all(weight == first for weight in weights):
             self.value.backward(torch.full_like(self.value, first), **options)
@@ -73,11 +83,17 @@ class Loss:
         if len(weights) != len(terms):  # a weight for the whole loss, or filler whose loss has another form
             weights = [0.0] * len(terms)
         chosen = [(term, weight) for term, weight in zip(terms, weights, strict=True) if weight is not None]
-        torch.autograd.backward(
-            [GradientEdge(term.node, term.output) for term, _ in chosen],
-            [internals.output_filled(t.node, t.output, weight and weight * t.scaling.factor) for t, weight in chosen],
-            **options,
-        )
+        roots: list[Any] = [GradientEdge(term.node, term.output) for term, _ in chosen]
+        gradients = [
+            internals.output_filled(t.node, t.output, weight and weight * t.scaling.factor) for t, weight in chosen
+        ]
+        top = self.value.grad_fn
+        with ExitStack() as stack:
+            if runs_hooks and top is not None and all(term.node is not top for term in terms):
+                stack.enter_context(top.register_hook(lambda onward, _: (None,) * len(onward)))  # passes nothing on
+                roots.append(self.value)
+                gradients.append(torch.zeros_like(self.value))
+            torch.autograd.backward(roots, gradients, **options)
 
 
 def read_count(count: Any) -> float:

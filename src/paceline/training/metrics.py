@@ -11,7 +11,7 @@ from paceline.config.errors import require_same
 from paceline.data.loops import Loops
 from paceline.runtime.collectives import SAME_SHAPES, map_numeric, require_numeric
 from paceline.runtime.parcels import exchange_values
-from paceline.runtime.world import World
+from paceline.runtime.team import Team
 from paceline.tensors import nested
 from paceline.training.loss import Loss, read_count
 from paceline.training.terms import read_terms
@@ -26,13 +26,13 @@ class _Count(NamedTuple):
 
 
 class Means:
-    def __init__(self, world: World, loops: Loops) -> None:
-        self._world, self._loops = world, loops
+    def __init__(self, team: Team, loops: Loops) -> None:
+        self._team, self._loops = team, loops
         self._last_loss: tuple[Tensor, _Count] | None = None
 
     def remember(self, loss: Loss, decision: Decision) -> None:
         """Keep a loss's counts, since backward frees the graph that they were read from."""
-        counts = [_Count(weight.counts[self._world.rank], weight.group == SUMS) for weight in decision.weights]
+        counts = [_Count(weight.counts[self._team.rank], weight.group == SUMS) for weight in decision.weights]
         self._last_loss = (loss.value.detach(), counts[0])
         if len(counts) == len(loss.terms):
             for term, count in zip(loss.terms, counts, strict=True):
@@ -43,7 +43,7 @@ class Means:
             require_numeric("mean", value)
             leaves = [leaf for leaf in nested.leaves(value) if leaf is not None]
             share = self._loops.share_of(value)
-            samples = 1 if share is None else share.sizes[self._world.rank]
+            samples = 1 if share is None else share.sizes[self._team.rank]
             if count is None:
                 counts = [self._count_of(leaf) if samples else _Count(0) for leaf in leaves]
             else:
@@ -52,7 +52,7 @@ class Means:
             map_numeric(lambda tensor: tensors.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
             return tensors, counts, samples, nested.describe(value)
 
-        tensors, counts, samples, shapes = zip(*exchange_values(self._world, "mean", report), strict=True)
+        tensors, counts, samples, shapes = zip(*exchange_values(self._team, "mean", report), strict=True)
         require_same("what to average", shapes, SAME_SHAPES)
         columns = zip(zip(*tensors, strict=True), zip(*counts, strict=True), strict=True)
 
@@ -74,7 +74,7 @@ class Means:
 
     def _count_of(self, leaf: Any) -> _Count | None:
         """The count that backward used, or would use, if this value is a loss."""
-        if self._world.size == 1 or not (isinstance(leaf, float) or (isinstance(leaf, Tensor) and leaf.numel() == 1)):
+        if self._team.size == 1 or not (isinstance(leaf, float) or (isinstance(leaf, Tensor) and leaf.numel() == 1)):
             return None
         node = getattr(leaf, "grad_fn", None)
         if node is not None and _KEY in internals.notes(node):

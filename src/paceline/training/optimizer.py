@@ -13,6 +13,7 @@ from paceline.config.errors import PacelineError
 from paceline.data.loops import Loop
 from paceline.training.clipping import gradient_values, total_norm
 from paceline.training.engine import Engine
+from paceline.training.shards import on_local_parts
 from paceline.tuning.fused import fusing
 
 _ATTRIBUTE = "_paceline_stepper"
@@ -54,12 +55,14 @@ class Stepper:
         engine.finalise("optimizer.step()", parameters, always=True)
         engine.leftovers.note_step(parameters)
         if engine.scaler is not None:
-            self.was_skipped = not total_norm(gradient_values(parameters)).isfinite()
+            self.was_skipped = not total_norm(engine, gradient_values(parameters)).isfinite()
             engine.scaler.update(self.was_skipped)
             if self.was_skipped:
                 self._skipped_in = engine.loops.running()
                 return None
-        with self._conditions(has_closure=any(map(callable, (*args, *kwargs.values())))):
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        is_local = engine.gradients.sharded and not has_closure
+        with on_local_parts(optimizer) if is_local else nullcontext(), self._conditions(has_closure):
             result = self._plain_step(*args, **kwargs)
         engine.audit.tick()
         return result
@@ -79,7 +82,7 @@ class Stepper:
 
         def global_loss() -> Any:
             loss = closure()
-            return loss if engine.world.size == 1 else engine.means.mean(loss)
+            return loss if engine.team.size == 1 else engine.means.mean(loss)
 
         return global_loss
 

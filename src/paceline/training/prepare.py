@@ -1,6 +1,7 @@
 """What `prepare` does to each kind of object, and in which order."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,28 +13,34 @@ from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
 from paceline.data.loader import LoaderOptions, PreparedLoader
 from paceline.parallel.batchnorm import use_global_statistics
+from paceline.parallel.blocks import callable_parts
+from paceline.parallel.buffers import Buffers
 from paceline.precision.autocast import Precision
 from paceline.training.engine import Engine
 from paceline.training.forward import ForwardContext, PreparedForward
 from paceline.training.optimizer import Stepper, stepper_of
 from paceline.training.scheduler import PreparedScheduler
+from paceline.training.shards import rebind
+from paceline.training.transforms import Transforms, move
 from paceline.tuning import matmul
 
 _ORDER = ("model", "optimizer", "scheduler", "loader")
 
 
 class Preparer:
-    def __init__(self, engine: Engine, precision: Precision, device: torch.device, config: Config) -> None:
+    def __init__(self, engine: Engine, config: Config, tensor_plan: Mapping[str, Any] | None) -> None:
         self.models: list[nn.Module] = []
         self.schedulers: list[Any] = []
         self.missed: list[str] = []
         """Kinds of state that the last `load_state` had nothing to load into."""
         self._engine, self._world = engine, engine.world
-        self._precision, self._device, self._config = precision, device, config
+        self._device, self._config = engine.layout.device, config
+        self._transforms = Transforms(engine.layout, config, tensor_plan, engine.gradients)
+        self.precision = Precision(config.mixed_precision, self._device, self._transforms.shards)
         self._context = ForwardContext(engine.loops)
 
     def prepare(self, objects: Sequence[Any]) -> list[Any]:
-        kinds = self._world.exchange_result("prepare", lambda: [self._kind(each) for each in objects])
+        kinds = self._world.exchange_result("prepare", lambda: self._kinds(objects))
         require_same("what to prepare", kinds, "Pass the same objects in the same order on every process.")
         prepared = list(objects)
         for kind in _ORDER:
@@ -43,23 +50,34 @@ class Preparer:
 
     def model(self, model: nn.Module) -> nn.Module:
         engine, world = self._engine, self._world
-        if self._device.type != "cpu" or not all(each.is_cpu for each in model.parameters()):
-            model.to(self._device)
+        # A model that is to be split may not fit on the device, and an empty one cannot be moved.
+        if not engine.layout.degrees.splits_model and not any(each.is_meta for each in model.parameters()):
+            move(model, self._device)
+        engine.gradients.align(engine.gradients.unknown(model.parameters()))
+        if self._is_new(model):
+            world.exchange_result("prepare", partial(self._transforms.check, model))  # an earlier one may share weights
+            if engine.layout.degrees.splits_model and engine.gradients.numbers(model.parameters()):
+                raise PacelineError(
+                    "The model's optimizer was prepared before it. Prepare the model first, or both at once."
+                )
+            self._transforms.apply(model)
         engine.gradients.add(engine.gradients.unknown(model.parameters()))
-        if world.size > 1:
+        if engine.team is not world:
+            Buffers(world).add(model)  # all start from the main process's
+        if engine.team.size > 1:
             engine.buffers.add(model)
-            use_global_statistics(model, world, engine.buffers, self._context)
-        if all(
-            world.exchange("prepare", self._config.tune and self._device.type == "cpu" and matmul.onednn_is_faster())
-        ):
+            use_global_statistics(model, engine.team, engine.buffers, self._context)
+        tunes = self._config.tune and not self._config.compile  # each patched layer would be compiled anew
+        if all(world.exchange("prepare", tunes and self._device.type == "cpu" and matmul.onednn_is_faster())):
             matmul.use_onednn(model)
-        for part in _callable_parts(model):
-            PreparedForward(part, self._context, self._precision, world.streams)
+        for part in callable_parts(model):
+            PreparedForward(part, self._context, self.precision, world.streams)
         if model not in self.models:
             self.models.append(model)
         return model
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
+        rebind(optimizer)
         if optimizer.state and self._device.type != "cpu":
             optimizer.load_state_dict(optimizer.state_dict())  # moves the state to its parameters
         Stepper(optimizer, self._engine, self._config.tune)
@@ -85,7 +103,7 @@ class Preparer:
         config, engine = self._config, self._engine
         options = options or LoaderOptions(None, config.split_batches, config.dispatch_batches, False, self._device)
         original = loader.original if isinstance(loader, PreparedLoader) else loader
-        prepared = PreparedLoader(original, options, self._world, engine.loops, lambda: engine.window.steps > 1)
+        prepared = PreparedLoader(original, options, engine.team, engine.loops, lambda: engine.window.steps > 1)
         engine.roster.add(prepared)
         return prepared
 
@@ -95,6 +113,15 @@ class Preparer:
                 f"load_state came too early: the checkpoint has state for {kind}, but the run had none yet. Prepare "
                 f"and register everything first, or pass skip=[{kind!r}] to load_state to start these afresh."
             )
+
+    def _is_new(self, model: nn.Module) -> bool:
+        """A part of a prepared model has been transformed with it."""
+        return not any(model is each for known in self.models for each in known.modules())
+
+    def _kinds(self, objects: Sequence[Any]) -> list[str]:
+        if not self.models and (models := [each for each in objects if isinstance(each, nn.Module)]):
+            self._transforms.check_first(models)
+        return list(map(self._kind, objects))
 
     def _kind(self, value: Any) -> str:
         if isinstance(value, nn.Module):
@@ -118,18 +145,7 @@ class Preparer:
         for name, parameter in model.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise PacelineError(f"{name} has no shape yet. Run one batch through the model before prepare.")
-            if parameter.is_meta:
-                raise PacelineError(f"{name} is on the meta device. Load the model's weights before prepare.")
             if self._engine.scaler is not None and parameter.requires_grad and parameter.dtype == torch.float16:
                 raise PacelineError(
                     f"{name} is fp16, but mixed_precision='fp16' trains fp32 weights. Call model.float()."
                 )
-
-
-def _callable_parts(model: nn.Module) -> Iterator[nn.Module]:
-    """The model, or the members of a container that has no forward of its own."""
-    if isinstance(model, nn.ModuleList | nn.ModuleDict):
-        for child in model.children():
-            yield from _callable_parts(child)
-    else:
-        yield model

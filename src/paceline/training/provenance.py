@@ -7,6 +7,7 @@ penalty on the weights does not: pass through many operations, or change a tenso
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -14,6 +15,7 @@ from paceline.config import internals
 from paceline.config.internals import output_shape
 from paceline.runtime import differentiable
 from paceline.tensors.fingerprint import fingerprint
+from paceline.tensors.sharded import is_sharded
 
 _DEEPEST_PENALTY = 24
 
@@ -40,11 +42,13 @@ def trace(root: Node, share: int | None, is_from_batch: Callable[[Tensor], bool]
     else:
         return Provenance()
 
+    if any(_is_released(getattr(node, "variable", None)) for node in nodes):
+        return Provenance()
     is_reshaped = has_constants = False
     values: list[Tensor] = []
     for node in nodes:
         kept = [tensor for tensor in internals.saved_tensors(node) if not internals.was_python_number(tensor)]
-        if any(map(is_from_batch, kept)):
+        if any(map(is_from_batch, kept)) or any(map(_is_released, kept)):
             return Provenance()
         values += [tensor for tensor in kept if not (tensor.is_leaf and tensor.requires_grad)]
         edges = node.next_functions
@@ -56,6 +60,13 @@ def trace(root: Node, share: int | None, is_from_batch: Callable[[Tensor], bool]
                 if not is_gathered and (share is None or share in shape):
                     return Provenance()
     return Provenance(False, is_gathered, is_reshaped, fingerprint(values) if has_constants else 0)
+
+
+def _is_released(tensor: Tensor | None) -> bool:
+    """A split model's weights are used only in its forward, and FSDP takes their memory away after it."""
+    if tensor is None or tensor.layout != torch.strided:
+        return False
+    return is_sharded(tensor) or (tensor.numel() > 0 and tensor.untyped_storage().size() == 0)
 
 
 def is_replicated(sides: list[Provenance]) -> bool:

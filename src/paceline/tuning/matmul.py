@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from paceline.config import internals
 from paceline.tensors.patch import ForwardPatch
+from paceline.tensors.sharded import is_sharded
 
 _SMALLEST_PRODUCT = 2**21  # multiply-adds; below this, oneDNN's cost for each call outweighs its speed
 
@@ -44,16 +45,45 @@ class _OneDnnLinear(ForwardPatch):
         self._transposed = _is_transposed_linear(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not torch.compiler.is_compiling() and _is_plain(args[0]):
+        if len(args) == 1 and not torch.compiler.is_compiling():
             layer: Any = self.module
             input, weight, bias = args[0], layer.weight, layer.bias
-            if _is_plain(weight) and (bias is None or _is_plain(bias)) and _is_eager_fp32():
-                weight = weight.t() if self._transposed else weight
-                outputs, inputs = weight.shape
-                if input.shape[-1:] == (inputs,) and input.numel() * outputs >= _SMALLEST_PRODUCT:
-                    rows = _Linear.apply(input.reshape(-1, inputs), weight, bias)
-                    return rows if input.ndim == 2 else rows.view(*input.shape[:-1], outputs)
+            if is_sharded(weight) and is_sharded(input) and not self._transposed:
+                result = _split_linear(input, weight, bias)
+            else:
+                result = _linear(input, weight.t() if self._transposed else weight, bias)
+            if result is not None:
+                return result
         return self.inner(*args, **kwargs)
+
+
+def _linear(input: Any, weight: Any, bias: Any) -> Tensor | None:
+    """None where torch's own is as good, or is needed."""
+    if not (_is_plain(input) and _is_plain(weight) and (bias is None or _is_plain(bias)) and _is_eager_fp32()):
+        return None
+    outputs, inputs = weight.shape
+    if input.shape[-1:] != (inputs,) or input.numel() * outputs < _SMALLEST_PRODUCT:
+        return None
+    rows: Tensor = _Linear.apply(input.reshape(-1, inputs), weight, bias)
+    return rows if input.ndim == 2 else internals.unviewed(rows, (*input.shape[:-1], outputs))
+
+
+def _split_linear(input: Any, weight: Any, bias: Any) -> Any:
+    """This process's part of a tensor-parallel layer, cut by columns or by rows."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    shape, last = torch.Size((*input.shape[:-1], len(weight))), Shard(input.ndim - 1)
+    whole: Any = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
+    if (input.placements, weight.placements) == ((Replicate(),), (Shard(0),)):
+        part = _linear(
+            input.to_local(grad_placements=[Partial()]), weight.to_local(), bias if bias is None else bias.to_local()
+        )
+        return None if part is None else DTensor.from_local(part, weight.device_mesh, [last], **whole)
+    is_by_rows = (input.placements, weight.placements) == ((last,), (Shard(1),))
+    if not is_by_rows or (part := _linear(input.to_local(), weight.to_local(), None)) is None:
+        return None
+    total = DTensor.from_local(part, weight.device_mesh, [Partial()], **whole).redistribute(placements=[Replicate()])
+    return total if bias is None else total + bias
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,0 +1,34 @@
+"""Making copies of a model equal again, after each has taken steps of its own."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from paceline.parallel.buckets import Bucket, group_into_buckets
+from paceline.runtime.parcels import exchange_values
+from paceline.runtime.team import Team
+from paceline.tensors import nested
+
+
+def average_weights(team: Team, parameters: Sequence[Tensor]) -> None:
+    team.exchange("averaging the weights for LocalSGD", None)
+    weights = [each.data for each in parameters if each.requires_grad]
+    for positions in group_into_buckets(team, weights):
+        bucket = Bucket([weights[at] for at in positions])
+        dist.all_reduce(bucket.flat.div_(team.size), group=team.group(bucket.flat.device))
+        bucket.write_back()
+
+
+def share_state(team: Team, optimizer: Optimizer) -> None:
+    """Each parameter's state comes from the first process that has any. Not all of it could be averaged."""
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    having = team.exchange(
+        "sharing optimizer state for LocalSGD", [bool(optimizer.state.get(each)) for each in parameters]
+    )
+    for parameter, column in zip(parameters, zip(*having, strict=True), strict=True):
+        if any(column):
+            own = optimizer.state[parameter] if column.index(True) == team.rank else None
+            state = exchange_values(team, "optimizer state", lambda: own)[column.index(True)]  # noqa: B023
+            optimizer.state[parameter] = own or nested.map_tensors(Tensor.clone, state)

@@ -1,0 +1,37 @@
+"""`compile=`: a repeated block is compiled once, and the loss stays outside, where `backward` can read it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline.config.errors import PacelineError, suggest
+from paceline.tensors import nested
+from paceline.tensors.patch import ForwardPatch
+
+
+def check_backend(backend: str) -> None:
+    if backend not in (known := torch.compiler.list_backends(())):
+        raise PacelineError(f"compile is {backend!r}, which is no backend of torch.compile.{suggest(backend, known)}")
+
+
+def compile_blocks(model: nn.Module, blocks: Mapping[str, nn.Module], backend: str) -> None:
+    """A model without blocks, or whose blocks are single layers, is compiled as a whole."""
+    for module in [each for each in blocks.values() if any(True for _ in each.children())] or [model]:
+        _Compiled(module, backend)
+
+
+class _Compiled(ForwardPatch):
+    def __init__(self, module: nn.Module, backend: str) -> None:
+        super().__init__(module)
+        self._compiled = torch.compile(self.inner, backend=backend)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self._compiled(*args, **kwargs)
+        if any(each.requires_grad and not each.dim() for each in nested.tensors(output)):
+            raise PacelineError(
+                f"{type(self.module).__name__} returns a loss, and once that is compiled its count cannot be read. "
+                "Name the modules to compile in blocks."
+            )
+        return output

@@ -1,0 +1,83 @@
+"""Building a model without memory for its weights, which are loaded once it has been sharded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from paceline.config import internals
+from paceline.config.errors import PacelineError
+
+_UNFILLED = "_paceline_unfilled"
+
+
+@contextmanager
+def init_empty_weights(include_buffers: bool = False) -> Iterator[None]:
+    """Parameters that are made in this context have a shape but no values: they are on the meta device."""
+
+    made = WeakIdKeyDictionary()  # one parameter may be given to several layers
+
+    def emptied(_: nn.Module, __: str, parameter: Any) -> Any:
+        if parameter is None or parameter.is_meta:  # one that is being tied must stay the same object
+            return None
+        if parameter not in made:
+            made[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            vars(made[parameter]).update(vars(parameter))
+        return made[parameter]
+
+    with (
+        torch.device("meta")
+        if include_buffers
+        else nn.modules.module.register_module_parameter_registration_hook(emptied)
+    ):
+        yield
+
+
+def require_loadable(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta and name not in internals.saved_buffer_names(module):
+                raise PacelineError(
+                    f"{f'{path}.{name}'.lstrip('.')} is on the meta device, and is a buffer that no checkpoint holds. "
+                    "Build the model under init_empty_weights(), which leaves buffers alone."
+                )
+
+
+def allocate(model: nn.Module, device_of: Callable[[Tensor], torch.device]) -> None:
+    """Give memory to what has none. The model then refuses to run until its weights have been loaded."""
+    empty = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta}
+    for tensor in empty.values():
+        new = torch.empty_like(tensor, device=device_of(tensor), requires_grad=False)
+        new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+        vars(new).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, new)  # so that ties and optimizers keep it
+    if empty:
+        _Unfilled(model, next(iter(empty)))
+
+
+def require_filled(model: nn.Module) -> None:
+    if unfilled := vars(model).get(_UNFILLED):
+        unfilled.refuse()
+
+
+class _Unfilled:
+    def __init__(self, model: nn.Module, example: str) -> None:
+        self._example = example
+        vars(model)[_UNFILLED] = self
+        self._hooks = [each.register_forward_pre_hook(self.refuse, prepend=True) for each in (model, *model.children())]
+        model.register_load_state_dict_post_hook(self._note_load)
+
+    def refuse(self, *_: object) -> None:
+        raise PacelineError(
+            f"{self._example} was on the meta device at prepare, and has no values yet. Call "
+            "accelerator.load_model(model, folder), or load_state."
+        )
+
+    def _note_load(self, model: nn.Module, result: Any) -> None:
+        if not result.missing_keys:
+            vars(model).pop(_UNFILLED, None)
+            while self._hooks:
+                self._hooks.pop().remove()

@@ -1,0 +1,88 @@
+"""A model's weights alone: whole for the script or a file, and from a file into the shards."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from paceline.checkpoint import importing
+from paceline.checkpoint.shards import as_parts
+from paceline.checkpoint.storage import LocalFolder, failing_as, folder_at
+from paceline.config.errors import PacelineError, require_same
+from paceline.parallel.empty import require_filled
+from paceline.runtime.world import World
+from paceline.state import modules
+from paceline.tensors import sharded
+from paceline.tensors.fingerprint import fingerprint
+
+
+def whole_state(world: World, model: nn.Module, call: str, keeps: bool = True) -> dict[str, Any]:
+    """The model's `state_dict`, with each sharded tensor gathered on the CPU. Without `keeps`, it only takes part."""
+    require_filled(model)
+    state = model.state_dict()
+    spread = {name: each for name, each in model.state_dict(keep_vars=True).items() if sharded.is_sharded(each)}
+    if spread:
+        world.exchange(f"{call} of a split model", None)
+    gathered: dict[int, Tensor | None] = {}
+    for name, tensor in spread.items():
+        if id(tensor) not in gathered:
+            whole = sharded.whole(tensor)
+            gathered[id(tensor)] = whole if keeps else None
+        state[name] = gathered[id(tensor)]
+    return state
+
+
+def load_weights(world: World, model: nn.Module, path: object) -> None:
+    files: list[Path] = []
+
+    @failing_as("The model's weights cannot be loaded")
+    def check() -> str:
+        if not isinstance(model, nn.Module):
+            raise PacelineError(f"load_model needs a model, but got {type(model).__name__}.")
+        if not isinstance(folder := folder_at(path), LocalFolder):
+            raise PacelineError(f"load_model reads local files, so download {folder} first.")
+        files.extend(importing.weight_files(Path(folder.location)))
+        _require_fit(model, modules.weights_of(model), files, str(folder))
+        return folder.location
+
+    @failing_as("The model's weights were loaded only in part")
+    def load() -> None:
+        live = model.state_dict()
+        targets = {modules.plain_name(name): each for name, each in live.items()}
+        for name, tensor in importing.read_tensors(files):
+            if name in targets:
+                as_parts(tensor).copy_into(targets[name])
+        # For the model's hooks, and for state that it hands out as a copy. No tensor is copied onto itself.
+        model.load_state_dict(live)
+
+    require_same("the path of load_model", world.exchange_result("load_model", check), "Pass the same on all.")
+    world.exchange_result("load_model", load)
+
+
+def _require_fit(model: nn.Module, live: dict[str, Any], files: list[Path], where: str) -> None:
+    if empty := next((name for name, each in live.items() if getattr(each, "is_meta", False)), None):
+        raise PacelineError(f"{empty} has no memory to load into. Pass the model to prepare first.")
+    ties = modules.tied({name: each for name, each in live.items() if isinstance(each, Tensor)})
+    stored, marks = {}, {}
+    for name, tensor in importing.read_tensors(files):
+        if name in live or not _is_left_over(model, name):
+            stored[name] = tensor.to("meta")
+        if any(name in names for names in ties):
+            marks[name] = fingerprint(tensor)
+    for names in ties:  # a tied weight is stored under any one of its names
+        if len({marks[name] for name in names if name in marks}) > 1:
+            raise PacelineError(f"{' and '.join(names)} are tied here, but differ in {where}.")
+        stored |= {name: stored[other] for name in names for other in names if other in marks and name not in marks}
+    modules.require_keys(list(live), stored, f"the model and {where}")
+    for name, tensor in stored.items():
+        is_convertible = tensor.is_floating_point() and live[name].is_floating_point()
+        modules.require_fit(live[name], tensor.to(live[name].dtype) if is_convertible else tensor, name)
+
+
+def _is_left_over(model: nn.Module, name: str) -> bool:
+    """Files on the Hub hold buffers that today's transformers computes, or no longer has."""
+    patterns = [
+        each for part in model.modules() for each in getattr(part, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ]
+    return name in dict(model.named_buffers()) or any(re.search(pattern, name) for pattern in patterns)

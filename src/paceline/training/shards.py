@@ -1,0 +1,77 @@
+"""Optimizers on sharded parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, optim
+
+from paceline.config.errors import PacelineError
+from paceline.tensors import sharded
+from paceline.tensors.replacing import Replaced, current
+
+# Each element's update depends on no other element, so a shard can be stepped as if it were a parameter.
+_ELEMENTWISE = {
+    *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
+}
+
+
+def rebind(optimizer: optim.Optimizer) -> None:
+    """Give an optimizer the shards of the parameters that it was made with, and cut any state that it has."""
+    for group in optimizer.param_groups:
+        group["params"][:] = map(current, group["params"])
+    for old in [each for each in optimizer.state if isinstance(each, Replaced)]:
+        optimizer.state[current(old)] = optimizer.state.pop(old)
+    parameters = [each for group in optimizer.param_groups for each in group["params"] if sharded.is_sharded(each)]
+    if parameters and isinstance(optimizer, optim.LBFGS | optim.Adafactor):
+        raise PacelineError(
+            f"torch's {type(optimizer).__name__} needs whole weights, and so cannot train a split model."
+        )
+    for parameter in parameters:
+        state = optimizer.state.get(parameter, {})
+        for name, value in state.items():
+            if type(value) is Tensor and value.shape == parameter.shape:
+                ranges = zip(sharded.offset(parameter), sharded.local(parameter).shape, strict=True)
+                state[name] = sharded.spread_like(parameter, value[tuple(slice(at, at + n) for at, n in ranges)])
+
+
+@contextmanager
+def on_local_parts(optimizer: optim.Optimizer) -> Iterator[None]:
+    """For one step, an optimizer sees plain tensors. That opens the fused kernels to it, and costs no dispatch."""
+    if type(optimizer) not in _ELEMENTWISE:
+        yield
+        return
+    state, lists = optimizer.state, [group["params"] for group in optimizer.param_groups]
+    stand_ins = {each: _stand_in(each) for parameters in lists for each in parameters if each.grad is not None}
+    optimizer.state = defaultdict(dict)
+    for parameter, part in stand_ins.items():
+        optimizer.state[part] = {name: sharded.local(value) for name, value in state.get(parameter, {}).items()}
+    for group, parameters in zip(optimizer.param_groups, lists, strict=True):
+        group["params"] = [stand_ins[each] for each in parameters if each in stand_ins]
+    try:
+        yield
+    finally:
+        stepped, optimizer.state = optimizer.state, state
+        for group, parameters in zip(optimizer.param_groups, lists, strict=True):
+            group["params"] = parameters
+        for parameter, part in stand_ins.items():
+            while stepped[part]:  # each is freed as soon as it is copied
+                name = next(iter(stepped[part]))
+                _keep(state[parameter], name, stepped[part].pop(name), parameter)
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    if not sharded.is_sharded(parameter):
+        return parameter
+    part = sharded.local(parameter)
+    part.grad = sharded.local(parameter.grad)
+    return part
+
+
+def _keep(state: dict[str, Any], name: str, value: Any, parameter: Tensor) -> None:
+    if not (sharded.is_sharded(parameter) and isinstance(value, Tensor) and value.dim()):
+        state[name] = value
+    elif not sharded.is_sharded(state.get(name)):  # otherwise it has been changed in place
+        state[name] = sharded.spread_like(parameter, value)

@@ -1,0 +1,137 @@
+"""What `prepare` does to the structure of a model, in order. A step that is off is skipped."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.config import internals
+from paceline.config.errors import PacelineError
+from paceline.config.settings import Config
+from paceline.parallel import blocks, compiling, context, empty, guards, recomputing, sharding, tensor
+from paceline.parallel.gradients import Gradients, has_foreign_hook
+from paceline.precision import float8
+from paceline.runtime.layout import Layout
+from paceline.tensors import sharded
+from paceline.tensors.replacing import Replaced
+
+
+class Transforms:
+    def __init__(self, layout: Layout, config: Config, plan: Mapping[str, Any] | None, gradients: Gradients) -> None:
+        self._layout, self._config, self._plan, self._gradients = layout, config, plan, gradients
+        self._degrees = layout.degrees
+        if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(key, str) for key in plan)):
+            raise PacelineError(f"tensor_plan is {plan!r}, but must map the paths of modules to styles.")
+        if self._degrees.splits_model:
+            guards.mend_dtensor()
+        if config.compile:
+            compiling.check_backend(str(config.compile))
+        if config.mixed_precision == "fp8":
+            float8.require_torchao()
+        for one, other, clashes in (
+            ("fp8", "tensor", config.mixed_precision == "fp8" and self._degrees.tensor > 1),
+            ("compile", "context", config.compile and self._degrees.context > 1),
+        ):
+            if clashes:
+                raise PacelineError(f"{one} cannot be combined with {other} parallelism.")
+
+    @property
+    def shards(self) -> bool:
+        """FSDP also sums the gradients of tensor-parallel weights over the copies of the model."""
+        return self._layout.summing.size > 1 and self._degrees.splits_model
+
+    def check_first(self, models: list[nn.Module]) -> None:
+        """A name may be meant for only one of several models, but must be for one of the first."""
+        blocks.require_found(self._config.blocks, models)
+        needs_blocks = {
+            "activation_checkpointing": self._config.activation_checkpointing,
+            "context": self._degrees.context > 1,
+        }
+        for name in filter(needs_blocks.get, needs_blocks):
+            if not any(map(self._blocks, models)):
+                raise PacelineError(f"{name} finds no repeated blocks in the model. Name some in blocks.")
+        if self._degrees.tensor > 1:
+            tensor.require_used(self._plan, models)
+
+    def check(self, model: nn.Module) -> None:
+        empty.require_loadable(model)
+        if name := next((name for name, each in model.named_parameters() if sharded.is_sharded(each)), None):
+            raise PacelineError(f"{name} is sharded already. Pass prepare a whole model, once, and let it shard that.")
+        for name, parameter in model.named_parameters() if self._degrees.splits_model else ():
+            if isinstance(parameter, Replaced):
+                raise PacelineError(f"{name} is also in a model that is split already. Put both in one module.")
+            has_hooks = internals.tensor_hook_count(parameter) or has_foreign_hook(parameter)
+            if type(parameter) is not nn.Parameter or has_hooks:
+                raise PacelineError(f"{name} has a hook or a class of its own, which its shard would not have.")
+        if self._degrees.splits_model and hasattr(model, "_orig_mod"):
+            raise PacelineError("A compiled model cannot be split. Pass prepare the model itself.")
+        if self._degrees.tensor > 1:
+            tensor.plan_for(model, self._plan, self._degrees.tensor)
+        if self._degrees.context > 1 and len(sharding.untied(model, found := self._blocks(model))) < len(found):
+            raise PacelineError("For context parallelism, no block may share a weight with anything outside it.")
+
+    def apply(self, model: nn.Module) -> None:
+        layout, config, found = self._layout, self._config, self._blocks(model)
+        plan = tensor.plan_for(model, self._plan, self._degrees.tensor) if self._degrees.tensor > 1 else {}
+        if config.mixed_precision == "fp8":
+            float8.convert(model, layout.device)
+        if plan:
+            tensor.split(model, plan, layout)
+        for part in blocks.callable_parts(model):
+            inside = set(part.modules())
+            self._wrap(part, {name: block for name, block in found.items() if block in inside}, bool(plan))
+        empty.allocate(model, self._device_of)
+        move(model, layout.device)
+        self._hook_gradients(model, found, plan)
+
+    def _wrap(self, model: nn.Module, found: dict[str, nn.Module], has_plan: bool) -> None:
+        """From the innermost layer around a block's forward to the outermost."""
+        layout, config, sequences = self._layout, self._config, None
+        if config.compile:
+            compiling.compile_blocks(model, found, str(config.compile))
+        if found and layout.context.size > 1:
+            sequences = context.Sequences(found, layout.context, is_mixed=config.mixed_precision != "no")
+        for block in found.values() if config.activation_checkpointing else ():
+            recomputing.Recomputed(block)
+        if self.shards:
+            units = sharding.shard(model, found, layout, config.cpu_offload, self._gradients.listener)
+            self._gradients.checks += (unit.check_summed for unit in units)
+        if sequences:
+            sequences.attach(model)
+        if self.shards or has_plan:
+            model.register_forward_hook(guards.forbid_second_derivatives)
+        if sequences or has_plan:
+            model.register_forward_pre_hook(tensor.SameInputs(layout.peers), prepend=True, with_kwargs=True)
+
+    def _blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+        config = self._config
+        is_needed = self.shards or config.activation_checkpointing or config.compile
+        found = blocks.find_blocks(model, config.blocks) if is_needed else {}
+        return context.stack_of(found) if self._degrees.context > 1 else found
+
+    def _hook_gradients(self, model: nn.Module, found: dict[str, nn.Module], plan: dict[str, Any]) -> None:
+        tensor.complete_gradients(model, plan, self._layout.tensor, self.shards)
+        for name, parameter in model.named_parameters() if self.shards else ():
+            if sharded.is_sharded(parameter):
+                guards.forbid_direct_use(name, parameter)
+                self._gradients.checks.append(partial(guards.check_no_other_hook, name, parameter))
+        for block in found.values() if self._degrees.context > 1 else ():
+            for parameter in (each for each in block.parameters() if not sharded.is_sharded(each)):
+                tensor.sum_gradient(parameter, self._layout.context)
+
+    def _device_of(self, value: Tensor) -> torch.device:
+        is_offloaded = self._config.cpu_offload and self.shards and sharded.is_sharded(value)
+        return torch.device("cpu") if is_offloaded else self._layout.device
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    tensors = [*model.parameters(), *model.buffers()]
+    if not any(map(sharded.is_sharded, tensors)):
+        if device.type != "cpu" or not all(each.is_cpu for each in model.parameters()):
+            model.to(device)
+        return
+    for each in tensors:  # `model.to` would also move the shards that are offloaded
+        if not sharded.is_sharded(each):
+            each.data = each.data.to(device)
