@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.runtime.team import Team
 
-_MESSAGE_BYTES = 256 * 1024
+_MESSAGE_BYTES = 60 * 1024  # what fits in one frame
 
 
 class SumOverProcesses(torch.autograd.Function):
@@ -32,7 +32,7 @@ def _sum(team: Team, own: Tensor) -> Tensor:
     """Only shared memory compares the calls itself. Elsewhere a message does, and carries a small tensor too."""
     if team.transport(own.device) != "shm":
         call = f"a sum of {own.dtype} {tuple(own.shape)} for BatchNorm or gather(grad=True)"
-        if own.is_cpu and 0 < own.nbytes * team.size <= _MESSAGE_BYTES:
+        if own.is_cpu and 0 < own.nbytes <= _MESSAGE_BYTES:
             parts = b"".join(team.exchange(call, own.view(-1).view(torch.uint8).numpy().tobytes()))
             return torch.frombuffer(bytearray(parts), dtype=own.dtype).view(team.size, *own.shape).sum(0)
         team.exchange(call, None)

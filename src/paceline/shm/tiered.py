@@ -79,8 +79,7 @@ class TieredGroup(ChannelGroup):
         everywhere = b""
         if self._leaders is not None:
             with self._crossing(name):
-                first_frame = frames.FIRST_FRAME * max(map(len, self._hosts))
-                everywhere = pickle.dumps(frames.all_gather(self._leaders, pickle.dumps(here), first_frame))
+                everywhere = pickle.dumps(frames.all_gather(self._leaders, pickle.dumps(here)))
         by_host = pickle.loads(algorithms.all_gather_bytes(self.channel, call, everywhere)[0])
         by_rank: dict[int, bytes] = {}
         for ranks, parts in zip(self._hosts, by_host, strict=True):
