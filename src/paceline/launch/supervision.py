@@ -22,12 +22,15 @@ class Supervision:
     def __init__(self, members: list[Member], number: int) -> None:
         self.members = members
         self.attempt = Attempt([member.host for member in members for _ in range(member.processes)])
-        self.is_growing = False
         self._stop_at = self._report_at = self._explain_at = math.inf
         self._wait: Message = {}
         self._stacks: dict[int, Message] = {}
         self._reported: set[tuple[frozenset[str], int]] = set()
         self._start(number)
+
+    @property
+    def is_growing(self) -> bool:
+        return self.attempt.expects_sigterm
 
     @property
     def is_over(self) -> bool:
@@ -95,7 +98,7 @@ class Supervision:
             or any(member.signal for member in self.members)
         ):
             return False
-        self.is_growing = self.attempt.expects_sigterm = True
+        self.attempt.expects_sigterm = True
         self.tell_all("terminate")
         self.tell_all("kill_after", seconds=grace_period)
         return True

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.parallel.buckets import Bucket, group_into_buckets
+from paceline.parallel.buckets import sum_in_place
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
 from paceline.tensors import nested
@@ -14,11 +13,7 @@ from paceline.tensors import nested
 
 def average_weights(team: Team, parameters: Sequence[Tensor]) -> None:
     team.exchange("averaging the weights for LocalSGD", None)
-    weights = [each.data for each in parameters if each.requires_grad]
-    for positions in group_into_buckets(team, weights):
-        bucket = Bucket([weights[at] for at in positions])
-        dist.all_reduce(bucket.flat.div_(team.size), group=team.group(bucket.flat.device))
-        bucket.write_back()
+    sum_in_place(team, [each.data.div_(team.size) for each in parameters if each.requires_grad])
 
 
 def share_state(team: Team, optimizer: Optimizer) -> None:

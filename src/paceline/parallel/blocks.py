@@ -36,6 +36,11 @@ def matches(path: str, pattern: str) -> bool:
     return len(names) == len(wanted) and all(map(fnmatchcase, names, wanted))
 
 
+def uses(module: nn.Module) -> Counter[int]:
+    """Under how many names the module has each parameter, by its id."""
+    return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+
+
 def callable_parts(model: nn.Module) -> Iterator[nn.Module]:
     """The model, or the members of a container that has no forward of its own."""
     if _is_container(model):

@@ -53,6 +53,14 @@ class Bucket:
                 internals.copy_each(*zip(*kept, strict=True))
 
 
+def sum_in_place(team: Team, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    for positions in group_into_buckets(team, tensors) if team.size > 1 else ():
+        bucket = Bucket([tensors[at] for at in positions])
+        dist.all_reduce(bucket.flat, group=team.group(bucket.flat.device))
+        bucket.write_back()
+    return tensors
+
+
 def copy_from_main(team: Team, tensors: Sequence[Tensor]) -> None:
     """`team` is the whole job."""
     # Weights that are mapped from a file are copied at their first write. The main process would pay for that

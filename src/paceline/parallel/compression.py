@@ -1,14 +1,13 @@
 """Sending less than the whole gradients, for slow links."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config.errors import PacelineError
 from paceline.config.settings import Config
-from paceline.parallel.buckets import Bucket, group_into_buckets
+from paceline.parallel.buckets import Bucket, group_into_buckets, sum_in_place
 from paceline.parallel.gradients import Compressor
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
@@ -29,7 +28,7 @@ def _sum_in_bf16(team: Team, gradients: Mapping[int, Tensor]) -> set[int]:
     tensors = list(wide.values())
     for positions in group_into_buckets(team, tensors):
         bucket = Bucket([tensors[at] for at in positions])
-        bucket.flat.copy_(_summed(team, [bucket.flat.bfloat16()])[0])
+        bucket.flat.copy_(sum_in_place(team, [bucket.flat.bfloat16()])[0])
         bucket.write_back()
     return set(wide)
 
@@ -51,10 +50,10 @@ class PowerSGD:
         """Sum the gradients that this makes smaller, and return their numbers."""
         matrices = {number: self._with_error(number, each) for number, each in gradients.items() if self._pays(each)}
         with torch.autocast(next(iter(gradients.values())).device.type, enabled=False):
-            lefts = _summed(team, [matrix @ self._basis(number, matrix) for number, matrix in matrices.items()])
+            lefts = sum_in_place(team, [matrix @ self._basis(number, matrix) for number, matrix in matrices.items()])
             lefts = [torch.linalg.qr(each).Q for each in lefts]
             own = [matrix.T @ left for matrix, left in zip(matrices.values(), lefts, strict=True)]
-            rights = _summed(team, [each.clone() for each in own])
+            rights = sum_in_place(team, [each.clone() for each in own])
             for (number, matrix), left, part, right in zip(matrices.items(), lefts, own, rights, strict=True):
                 self.errors[number] = matrix.addmm_(left, part.T, alpha=-1)
                 self.bases[number] = torch.linalg.qr(right).Q  # or a gradient of zeros would leave none
@@ -74,11 +73,3 @@ class PowerSGD:
         if number in self.bases and self.bases[number].shape == shape:
             return self.bases[number].to(matrix)
         return torch.randn(shape, generator=torch.Generator().manual_seed(number), device="cpu").to(matrix)
-
-
-def _summed(team: Team, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    for positions in group_into_buckets(team, tensors) if team.size > 1 else ():
-        bucket = Bucket([tensors[at] for at in positions])
-        dist.all_reduce(bucket.flat, group=team.group(bucket.flat.device))
-        bucket.write_back()
-    return tensors

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from paceline.config import internals
 from paceline.parallel import guards
+from paceline.parallel.blocks import uses
 from paceline.parallel.gradients import Listener
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
@@ -71,10 +72,6 @@ def _unfit(model: nn.Module) -> set[nn.Parameter]:
 
 def untied(model: nn.Module, blocks: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     """A block that shares a weight with something outside it is gathered with the model."""
-
-    def uses(module: nn.Module) -> Counter[int]:
-        return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
-
     everywhere = uses(model)
     inside = {name: uses(block) for name, block in blocks.items() if block is not model}
     return {name: blocks[name] for name, own in inside.items() if own and all(everywhere[k] == own[k] for k in own)}

@@ -1,6 +1,5 @@
 """Tensor parallelism: each process computes a part of the layers that a plan names."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same, suggest
 from paceline.parallel.audit import is_due
-from paceline.parallel.blocks import matches
+from paceline.parallel.blocks import matches, uses
 from paceline.parallel.sharding import keep_whole
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
@@ -31,10 +30,10 @@ def plan_for(model: nn.Module, given: Mapping[str, Any] | None, degree: int) -> 
     modules = dict(model.named_modules())
     patterns = _own_plan(modules, degree) if given is None else given
     plan = {path: style for pattern, style in patterns.items() for path in modules if matches(path, pattern)}
-    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    counts = uses(model)
     for path, style in list(plan.items()):
         module = modules[path]
-        is_tied = any(uses[id(each)] > 1 for each in module.parameters())
+        is_tied = any(counts[id(each)] > 1 for each in module.parameters())
         # These take and give whole values, so the layers around them cannot tell if they stay whole.
         if style == "replicate" or (is_tied and style in ("colwise_gather_output", *_EMBEDDING_STYLES)):
             del plan[path]

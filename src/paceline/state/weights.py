@@ -1,6 +1,7 @@
 """A model's weights alone: whole for the script or a file, and from a file into the shards."""
 
 import re
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,15 @@ def whole_state(world: World, model: nn.Module, call: str, keeps: bool = True) -
     """The model's `state_dict`, with each sharded tensor gathered on the CPU. Without `keeps`, it only takes part."""
     require_filled(model)
     state = model.state_dict()
-    spread = {name: each for name, each in model.state_dict(keep_vars=True).items() if sharded.is_sharded(each)}
+    spread = {name: each for name, each in state.items() if sharded.is_sharded(each)}
     if spread:
         world.exchange(f"{call} of a split model", None)
-    gathered: dict[int, Tensor | None] = {}
+    gathered: dict[Hashable, Tensor | None] = {}
     for name, tensor in spread.items():
-        if id(tensor) not in gathered:
+        if (key := sharded.identity(tensor)) not in gathered:
             whole = sharded.whole(tensor)
-            gathered[id(tensor)] = whole if keeps else None
-        state[name] = gathered[id(tensor)]
+            gathered[key] = whole if keeps else None
+        state[name] = gathered[key]
     return state
 
 
@@ -64,16 +65,17 @@ def _require_fit(model: nn.Module, live: dict[str, Any], files: list[Path], wher
     if empty := next((name for name, each in live.items() if getattr(each, "is_meta", False)), None):
         raise PacelineError(f"{empty} has no memory to load into. Pass the model to prepare first.")
     ties = modules.tied({name: each for name, each in live.items() if isinstance(each, Tensor)})
-    stored, marks = {}, {}
-    for name, tensor in importing.read_tensors(files):
-        if name in live or not _is_left_over(model, name):
-            stored[name] = tensor.to("meta")
-        if any(name in names for names in ties):
-            marks[name] = fingerprint(tensor)
+    stored = {
+        name: tensor.to("meta")
+        for name, tensor in importing.read_tensors(files)
+        if name in live or not _is_left_over(model, name)
+    }
     for names in ties:  # a tied weight is stored under any one of its names
-        if len({marks[name] for name in names if name in marks}) > 1:
+        found = [name for name in names if name in stored]
+        copies = importing.read_tensors(files) if len(found) > 1 else ()
+        if len({fingerprint(tensor) for name, tensor in copies if name in found}) > 1:
             raise PacelineError(f"{' and '.join(names)} are tied here, but differ in {where}.")
-        stored |= {name: stored[other] for name in names for other in names if other in marks and name not in marks}
+        stored |= {name: stored[found[0]] for name in names if found and name not in found}
     modules.require_keys(list(live), stored, f"the model and {where}")
     for name, tensor in stored.items():
         is_convertible = tensor.is_floating_point() and live[name].is_floating_point()
