@@ -3,10 +3,18 @@
 import signal
 import socket
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from queue import SimpleQueue
 
 import pytest
 from support import finish, free_port, launching, wait_until, write_script
+
+from paceline.config.settings import from_arguments
+from paceline.launch.coordinator import Coordinator
+from paceline.launch.job import choose, plan
+from paceline.launch.program import Program
+from paceline.launch.roster import terms_of
+from paceline.runtime.links import Link
 
 SAY_RANK = ("--no_python", "sh", "-c", "echo $RANK; sleep $0")
 
@@ -42,6 +50,21 @@ def test_two_launchers_that_claim_one_rank_are_refused(machine):
     with machine("--machine_rank", 0) as first, machine("--machine_rank", 0) as second:
         for status, _, errors in (finish(first, 20), finish(second, 20)):
             assert status == 2 and "Two launchers claim machine rank 0" in errors
+
+
+def test_a_claim_that_comes_before_the_main_launchers_own_is_refused_for_both(port):
+    flags = {"num_machines": 2, "machine_rank": 0, "main_process_ip": "127.0.0.1"}
+    job = plan(Program("executable", ["true"]), choose(from_arguments(flags)))
+    hello = {"host": "a", "processes": 1, "rank": 0, "terms": terms_of(job)}
+    with closing(Coordinator(job, socket.create_server(("127.0.0.1", port)))) as coordinator:
+        for token in ("another's", coordinator.token):
+            with closing(Link(connect(port))) as link:
+                answers = SimpleQueue()
+                link.listen(lambda _, message, answers=answers: answers.put(message))
+                link.send("hello", **hello, token=token)
+                while (answer := answers.get(timeout=10))["kind"] == "welcome":
+                    pass
+                assert "Two launchers claim machine rank 0" in answer["report"]
 
 
 def test_a_running_job_outlives_a_second_claim(machine):

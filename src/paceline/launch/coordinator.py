@@ -89,7 +89,7 @@ class Coordinator:
 
     def _gather(self) -> Outcome | None:
         roster, began, has_said = self._roster, time.monotonic(), False
-        while self._refusal is None:
+        while self._refusal is None or not roster.has_main:  # which may come second, and must hear of it too
             now = time.monotonic()
             is_late = now - began > (self._options.join_timeout or math.inf)
             had_last_call = now - self._arrived_at > self._options.last_call_timeout

@@ -81,10 +81,13 @@ class Roster:
         return terms.get("rdzv_id") != self._terms.get("rdzv_id")
 
     @property
+    def has_main(self) -> bool:
+        return any(member.is_main for member in self.members.values())
+
+    @property
     def has_enough(self) -> bool:
         members = self.members.values()
-        is_ready = all(member.is_ready for member in members) and any(member.is_main for member in members)
-        return is_ready and len(members) >= self.fewest
+        return self.has_main and all(member.is_ready for member in members) and len(members) >= self.fewest
 
     def in_order(self) -> list[Member]:
         """The main machine, then each at the rank that it claims, and the rest by arrival."""
