@@ -1,5 +1,7 @@
 """Models and scripts for the tests of split models."""
 
+from functools import partial
+
 import torch
 from support import Plain, on, regression_data, squared_error
 from torch import nn
@@ -20,6 +22,13 @@ WITH_CONTEXT = {
     "shard x context": (4, {"shard": 2, "context": 2}),
     "context x tensor": (4, {"context": 2, "tensor": 2}),
 }
+WITH_PIPELINE = {
+    "pipeline": (2, {"pipeline": 2}),
+    "pipeline x replicate": (4, {"pipeline": 2}),
+    "pipeline x shard": (4, {"pipeline": 2, "shard": 2}),
+    "pipeline x tensor": (4, {"pipeline": 2, "tensor": 2}),
+}
+EVERY = LAYOUTS | WITH_CONTEXT | WITH_PIPELINE | {"pipeline x context": (4, {"pipeline": 2, "context": 2})}
 
 
 class Block(nn.Module):
@@ -37,11 +46,11 @@ class Tower(nn.Module):
 
     PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise", "head": "colwise_gather_output"}  # noqa: RUF012
 
-    def __init__(self, middle=tuple):
+    def __init__(self, middle=tuple, depth=3):
         super().__init__()
         torch.manual_seed(0)
         self.stem, self.head = nn.Linear(4, 5), nn.Linear(5, 3)
-        self.blocks = nn.ModuleList(Block(*middle()) for _ in range(3))
+        self.blocks = nn.ModuleList(Block(*middle()) for _ in range(depth))
         self.gain = nn.Parameter(torch.tensor(1.5))
         self.double()
 
@@ -92,16 +101,18 @@ def train(accelerator, kind, model=None, batch=6, make_optimizer=None, loss_of=N
     for _ in range(2):
         for inputs in loader:
             with accelerator.accumulate(model):
-                accelerator.backward((loss_of or kind.loss)(model, *inputs))
+                accelerator.pipeline_step(partial(loss_of or kind.loss, model), *inputs)
                 norms.append(accelerator.clip_grad_norm_(parameters, 0.5, norm_type).item())
                 optimizer.step()
                 optimizer.zero_grad()
     return dict(accelerator.get_state_dict(model)), [norm for norm in norms if norm]
 
 
-def in_layout(name, script, *args, plan=Tower.PLAN, **options):
-    processes, degrees = (LAYOUTS | WITH_CONTEXT)[name]
-    return on(processes, script, *args, parallelism=Parallelism(**degrees, tensor_plan=plan), **options)
+def in_layout(name, script, *args, plan=Tower.PLAN, details=None, **options):
+    processes, degrees = EVERY[name]
+    return on(
+        processes, script, *args, parallelism=Parallelism(**degrees, **details or {}, tensor_plan=plan), **options
+    )
 
 
 def expected(script, *args):

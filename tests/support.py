@@ -35,6 +35,12 @@ class Plain:
     def backward(self, loss, count=None, reduction=None, **options):
         loss.backward(**options)
 
+    def pipeline_step(self, function, *batch, **_):
+        result = function(*batch)
+        if torch.is_grad_enabled():
+            (result[0] if isinstance(result, tuple) else result).backward()
+        return result
+
     def accumulate(self, *_):
         return nullcontext()
 

@@ -1,11 +1,12 @@
 """Checkpoints and weight files of split models."""
 
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from layouts import LAYOUTS, Llama, Tower, in_layout
+from layouts import EVERY, LAYOUTS, WITH_PIPELINE, Llama, Tower, in_layout
 from safetensors.torch import load_file, save_file
 from support import PACELINE, Plain, assert_all_close, assert_refused, launch, on, write_script
 from torch import nn
@@ -25,7 +26,7 @@ def run(accelerator, folder=None, resume=None, batch=3, make=Tower):
     for epoch in range(getattr(loader, "epoch", 0), 2):
         for step, inputs in enumerate(loader):
             with accelerator.accumulate(model):
-                accelerator.backward(Tower.loss(model, *inputs))
+                accelerator.pipeline_step(partial(Tower.loss, model), *inputs)
                 optimizer.step()
                 optimizer.zero_grad()
             if folder and epoch == 0:
@@ -37,19 +38,19 @@ def run(accelerator, folder=None, resume=None, batch=3, make=Tower):
 
 def anywhere(layout, *args, **options):
     options["gradient_accumulation_steps"] = 2
-    return in_layout(layout, run, *args, **options) if layout in LAYOUTS else on(layout, run, *args, **options)
+    return in_layout(layout, run, *args, **options) if layout in EVERY else on(layout, run, *args, **options)
 
 
-@pytest.mark.parametrize("saved_in", [1, 2, *LAYOUTS])
+@pytest.mark.parametrize("saved_in", [1, 2, *LAYOUTS, *WITH_PIPELINE])
 def test_any_layout_resumes_any_other(tmp_path, saved_in):
     unbroken = run(Plain(), batch=6)
     assert_all_close(anywhere(saved_in, tmp_path), unbroken, 1e-10)
-    for loaded_in in [1, 3, *LAYOUTS]:
+    for loaded_in in [1, 3, *LAYOUTS, "pipeline", "pipeline x shard"]:
         for step in ("1", "2"):
             assert_all_close(anywhere(loaded_in, None, tmp_path / step), unbroken, 1e-10)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS | WITH_PIPELINE)
 def test_the_same_layout_resumes_bit_for_bit(tmp_path, layout):
     noisy = lambda: Tower(lambda: [nn.Dropout(0.3)])  # noqa: E731
     unbroken = anywhere(layout, tmp_path, None, 3, noisy)[0]
@@ -57,7 +58,7 @@ def test_the_same_layout_resumes_bit_for_bit(tmp_path, layout):
         assert_all_close(anywhere(layout, None, tmp_path / step, 3, noisy), unbroken, 0)
 
 
-@pytest.mark.parametrize("layout", ["shard", "shard x tensor"])
+@pytest.mark.parametrize("layout", ["shard", "shard x tensor", "pipeline", "pipeline x shard"])
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_export_merge_and_load_into_an_empty_model(tmp_path, layout, is_tied):
     import transformers
@@ -73,7 +74,8 @@ def test_export_merge_and_load_into_an_empty_model(tmp_path, layout, is_tied):
         accelerator.prepare(model)
         accelerator.load_state(path) if path.name == "state" else accelerator.load_model(model, path)
         assert (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied
-        return model(tokens).logits.detach()
+        with torch.no_grad():
+            return model(tokens).logits
 
     tokens, original = torch.arange(7)[None], Llama(tie_word_embeddings=is_tied)
     in_layout(layout, save, plan=None)

@@ -285,7 +285,7 @@ def test_teams_divide_the_job(replicate, shard, tensor):
     degrees = fit_degrees(size := replicate * shard * tensor, size, Config(shard=shard, tensor=tensor))
     assert (
         degrees
-        == Degrees(replicate, shard, 1, tensor)
+        == Degrees(1, replicate, shard, 1, tensor)
         == fit_degrees(size, shard * tensor, Config(shard="machine", tensor=tensor))
     )
     for data in degrees.teams("replicate", "shard"):

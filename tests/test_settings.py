@@ -48,7 +48,7 @@ def test_any_value_gives_a_setting_or_a_paceline_error(name, value):
         assert name in str(error)
     else:
         assert getattr(config, name) is not None and isinstance(
-            getattr(config, name), tuple if name == "blocks" else settings.SETTINGS[name].type
+            getattr(config, name), tuple if name in ("blocks", "split_points") else settings.SETTINGS[name].type
         )
 
 

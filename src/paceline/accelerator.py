@@ -3,7 +3,7 @@
 import builtins
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
@@ -24,7 +24,7 @@ from paceline.runtime.layout import Layout
 from paceline.runtime.world import join
 from paceline.state import weights
 from paceline.state.checkpoints import Checkpoints
-from paceline.training import clipping
+from paceline.training import clipping, pipelining
 from paceline.training.engine import Engine
 from paceline.training.optimizer import stepper_of
 from paceline.training.prepare import Preparer
@@ -145,6 +145,21 @@ class Accelerator:
             inputs=inputs,
         )
 
+    def pipeline_step(
+        self,
+        function: Callable[..., T],
+        *batch: Any,
+        count: Callable[..., Any] | None = None,
+        reduction: str | None = None,
+    ) -> T:
+        """`backward(function(*batch))`, in micro-batches if there is a pipeline. Returns the result, detached.
+
+        The function returns the loss: alone, first in a tuple, or under the name "loss". Under `torch.no_grad()` there
+        is no backward, and it may return anything. `count` is a function of the micro-batch.
+        """
+        self._announce()
+        return pipelining.pipeline_step(self._engine, function, batch, count, reduction)  # type: ignore[no-any-return]
+
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
         """One micro-batch. Optimizers step at the end of each window, and on a loader's last batch."""
         return self._engine.window.micro_batch()
@@ -197,7 +212,7 @@ class Accelerator:
 
     def get_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """The model's whole weights under their original names. For a split model, all processes must call it."""
-        return weights.whole_state(self._world, self.unwrap_model(model, keep_torch_compile=False), "get_state_dict")
+        return weights.whole_state(self._layout, self.unwrap_model(model, keep_torch_compile=False), "get_state_dict")
 
     def end_training(self) -> None:
         """Wait for all processes and any background save, and check that the copies of the model are still equal."""

@@ -124,8 +124,8 @@ class Encoder:
         return {TAG: kind.__name__, "of": self._encode(_FORMS[kind].parts(value), path)}
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
-        is_sharded = sharded.is_sharded(tensor)
-        is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_sharded
+        is_split = sharded.is_split(tensor)
+        is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_split
         if is_wrapper or tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn:
             kind = type(tensor).__name__ if is_wrapper else "meta" if tensor.is_meta else "quantized or nested"
             raise _unstorable(path, f"{kind} tensor")
@@ -133,7 +133,7 @@ class Encoder:
             sparse = tensor.detach().to_sparse_coo()
             parts = [*internals.sparse_parts(sparse), list(sparse.shape), sparse.is_coalesced(), str(tensor.layout)]
             return {TAG: "sparse", "of": self._encode(parts, path)}
-        key = sharded.identity(tensor) if is_sharded else memory_key(tensor)
+        key = sharded.identity(tensor) if is_split else memory_key(tensor)
         if key not in self._names:
             name = path if path.isascii() else ascii(path)[1:-1]
             while name in self.tensors:
@@ -141,7 +141,7 @@ class Encoder:
             self._names[key], self.tensors[name] = name, tensor
         node: dict[str, Any] = {TAG: "tensor", "name": self._names[key]}
         # Which kernel runs, and so how it rounds, can depend on these.
-        if not is_sharded and tensor.dim() > 1 and (1 in tensor.shape or not tensor.is_contiguous()):
+        if not is_split and tensor.dim() > 1 and (1 in tensor.shape or not tensor.is_contiguous()):
             node["strides"] = torch.empty_like(tensor, device="meta").stride()
         if tensor.requires_grad and tensor.is_leaf:
             node["requires_grad"] = True

@@ -37,30 +37,34 @@ def make_draft(world: World, shared: dict[str, Any], own: dict[str, Any]) -> Dra
     common, private = Encoder(), Encoder()
     draft = Draft(None, {}, {}, {}, {})
 
-    def encode() -> tuple[int, int, dict[str, tuple[int, ...]]]:
+    def encode() -> set[str]:
         draft.shared = {key: common.encode(value, key) for key, value in shared.items()}
         draft.own = {key: private.encode(value, f"process{world.rank}/{key}") for key, value in own.items()}
-        for name, tensor in (common.tensors | private.tensors).items():
-            if sharded.is_sharded(tensor) and (offset := shards.offset_to_write(name, tensor)) is not None:
+        return {name for name, tensor in (common.tensors | private.tensors).items() if sharded.is_split(tensor)}
+
+    # What a pipeline's other stages lack counts as split also where it is whole.
+    split = set().union(*world.exchange_result("save_state", encode))
+    tensors = common.tensors | private.tensors
+    alike = {name: tensor for name, tensor in common.tensors.items() if name not in split}
+
+    def describe() -> tuple[int, int, dict[str, tuple[int, ...]]]:
+        for name in split & tensors.keys():
+            if (offset := shards.offset_to_write(name, tensors[name])) is not None:
                 draft.offsets[name] = offset
         if world.size == 1:
             return 0, 0, draft.offsets
-        return (
-            xxhash.xxh3_64_intdigest("".join(_layout(common.tensors)).encode()),
-            _spot_check(common.tensors),
-            draft.offsets,
-        )
+        return xxhash.xxh3_64_intdigest("".join(_layout(common.tensors)).encode()), _spot_check(alike), draft.offsets
 
-    layouts, spot_checks, offsets = zip(*world.exchange_result("save_state", encode), strict=True)
+    layouts, spot_checks, offsets = zip(*world.exchange_result("save_state", describe), strict=True)
     # Of the processes that have the same part, the first writes it.
     taken = {each for earlier in offsets[: world.rank] for each in earlier.items()}
     draft.offsets = dict(each for each in draft.offsets.items() if each not in taken)
     if len(set(layouts)) > 1:
         _name_difference(world, common.tensors)
     # Copies that the script has let differ must not be mixed into one that no process had.
-    writers = _writers(common.tensors, world.size if len(set(spot_checks)) == 1 else 1)
-    for name, tensor in (common.tensors | private.tensors).items():
-        if sharded.is_sharded(tensor):
+    writers = _writers(alike, world.size if len(set(spot_checks)) == 1 else 1)
+    for name, tensor in tensors.items():
+        if name in split:
             if name in draft.offsets:
                 draft.tensors[name] = sharded.local(tensor)
             elif world.rank > 0:
@@ -79,13 +83,13 @@ def digest(value: Any, path: str) -> int:
     encoder = Encoder()
     result = xxhash.xxh3_64(json.dumps(encoder.encode(value, path)).encode())
     for tensor in encoder.tensors.values():
-        for piece in () if sharded.is_sharded(tensor) else weights.pieces(tensor):
+        for piece in () if sharded.is_split(tensor) else weights.pieces(tensor):
             result.update(piece)
     return result.intdigest()
 
 
 def _is_spread(tensor: Tensor) -> bool:
-    return tensor.nbytes >= _SPREAD_BYTES and not sharded.is_sharded(tensor)
+    return tensor.nbytes >= _SPREAD_BYTES
 
 
 def _writers(tensors: dict[str, Tensor], processes: int) -> dict[str, int]:

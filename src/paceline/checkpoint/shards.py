@@ -9,10 +9,13 @@ from torch import Tensor
 
 from paceline.config.errors import PacelineError
 from paceline.tensors import sharded
+from paceline.tensors.elsewhere import is_elsewhere
 
 
 def offset_to_write(name: str, tensor: Any) -> tuple[int, ...] | None:
     """Where this process's part begins. None if it is empty."""
+    if not sharded.is_sharded(tensor):
+        return None if is_elsewhere(tensor) else (0,) * tensor.dim()
     if odd := [each for each in tensor.placements if each.is_partial()]:
         raise PacelineError(f"The state at {name} cannot be saved with the placement {odd[0]!r}.")
     if tensor.device_mesh.get_coordinate() is None or sharded.local(tensor).numel() == 0:
@@ -46,7 +49,7 @@ class Parts:
         """Fill `live`, or this process's part of it."""
         part = sharded.local(live)
         offset = sharded.offset(live) if sharded.is_sharded(live) else (0,) * live.dim()
-        for start, block in self.blocks:
+        for start, block in () if is_elsewhere(live) else self.blocks:
             target = part
             for dim, (wanted, stored) in enumerate(zip(offset, start, strict=True)):
                 low, high = max(wanted, stored), min(wanted + part.shape[dim], stored + block.shape[dim])

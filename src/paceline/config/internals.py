@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -230,3 +231,24 @@ def amend_worker_info(**values: Any) -> None:
     """Change what `get_worker_info()` tells this loader worker."""
     for name, value in values.items():
         object.__setattr__(get_worker_info(), name, value)
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def tensor_without_memory(kind: type[Tensor], like: Tensor, device: torch.device | str) -> Any:
+    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=torch.device(device))
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that a dispatched operator changes in place."""
+    return [
+        args[at] if at < len(args) else kwargs.get(each.name)
+        for at, each in enumerate(operator._schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    ]
+
+
+def is_torch_clipping(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad"

@@ -5,6 +5,11 @@ from typing import Any
 from paceline.config.errors import PacelineError
 from paceline.tensors import nested
 
+_ADVICE = (
+    "To be divided among processes, a collated batch needs one entry for each sample along its first dimension. To "
+    "deal out whole batches instead, use prepare_data_loader(loader, split_batches=False)."
+)
+
 
 def count_samples(batch: Any) -> int | None:
     """The first dimension of the batch's first array, or else the length of its first list of plain values."""
@@ -17,26 +22,19 @@ def count_samples(batch: Any) -> int | None:
     return next((count for count in counts if count is not None), None)
 
 
-def cut(batch: Any, samples: int | None, part: slice, place: str = "batch") -> Any:
+def cut(batch: Any, samples: int | None, part: slice, place: str = "batch", advice: str = _ADVICE) -> Any:
     """Keep `part` of everything that has an entry for each sample. Scalars and settings stay."""
     if samples is None:
-        raise _cannot_cut(f"A batch of type {type(batch).__name__} holds no tensor or list to divide.")
+        raise PacelineError(f"A batch of type {type(batch).__name__} holds no tensor or list to divide. {advice}")
     is_array = isinstance(batch, nested.ARRAYS) and batch.ndim > 0
     if is_array or nested.is_column(batch, samples):
         if len(batch) != samples:
-            raise _cannot_cut(f"{place} has length {len(batch)} in a batch of {samples} samples.")
+            raise PacelineError(f"{place} has length {len(batch)} in a batch of {samples} samples. {advice}")
         return batch[part]
     items = nested.children(batch)
     if items is not None:
-        parts = {key: cut(item, samples, part, f"{place}[{key!r}]") for key, item in items.items()}
+        parts = {key: cut(item, samples, part, f"{place}[{key!r}]", advice) for key, item in items.items()}
         return nested.rebuild(batch, parts)
     if place == "batch" or list(nested.tensors(getattr(batch, "__dict__", None))):
-        raise _cannot_cut(f"{place} is a {type(batch).__name__}, which Paceline cannot look into.")
+        raise PacelineError(f"{place} is a {type(batch).__name__}, which Paceline cannot look into. {advice}")
     return batch
-
-
-def _cannot_cut(reason: str) -> PacelineError:
-    return PacelineError(
-        f"{reason} To be divided among processes, a collated batch needs one entry for each sample along its first "
-        "dimension. To deal out whole batches instead, use prepare_data_loader(loader, split_batches=False)."
-    )

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from paceline.config.errors import disagreement
-from paceline.runtime.world import World
+from paceline.runtime.layout import Layout
+from paceline.runtime.team import Team
+from paceline.tensors.elsewhere import is_elsewhere, is_staged
 from paceline.tensors.sharded import is_sharded
 
 _LONGEST_GAP = 256
@@ -17,8 +19,8 @@ def is_due(count: int) -> bool:
 
 
 class Audit:
-    def __init__(self, world: World, parameters: list[Tensor]) -> None:
-        self._world, self._parameters = world, parameters
+    def __init__(self, layout: Layout, parameters: list[Tensor]) -> None:
+        self._layout, self._parameters = layout, parameters
         self._ticks = 0
         self.is_on = True
 
@@ -29,13 +31,16 @@ class Audit:
 
     @torch.no_grad()
     def check(self) -> None:
-        numbers = [
-            number for number, each in enumerate(self._parameters) if each.is_floating_point() and not is_sharded(each)
-        ]
-        if self._world.size == 1 or not numbers or not self.is_on:
+        whole = [at for at, each in enumerate(self._parameters) if each.is_floating_point() and not is_sharded(each)]
+        staged = {at for at in whole if is_staged(self._parameters[at])}
+        self._compare(self._layout.world, [at for at in whole if at not in staged])
+        self._compare(self._layout.stage, [at for at in sorted(staged) if not is_elsewhere(self._parameters[at])])
+
+    def _compare(self, team: Team, numbers: list[int]) -> None:
+        if team.size == 1 or not numbers or not self.is_on:
             return
         own = torch.tensor([_summary(self._parameters[number]) for number in numbers], dtype=torch.float64)
-        summaries = torch.tensor(self._world.exchange("comparing the model's copies", own.tolist()), dtype=own.dtype)
+        summaries = torch.tensor(team.exchange("comparing the model's copies", own.tolist()), dtype=own.dtype)
         allowed = _TOLERANCE * summaries[0].abs().sum(1, keepdim=True)
         apart = ((summaries - summaries[0]).abs() > allowed) | (summaries.isnan() != summaries[0].isnan())
         for position in apart.any(2).any(0).nonzero().flatten().tolist()[:1]:
@@ -44,7 +49,7 @@ class Audit:
                 f"the values of parameter {numbers[position]}, of shape {shape}",
                 {
                     rank: f"sum {total:.9g}, norm {norm:.9g}"
-                    for rank, (total, norm) in enumerate(summaries[:, position].tolist())
+                    for rank, (total, norm) in zip(team.members, summaries[:, position].tolist(), strict=True)
                 },
                 "Something changed weights or gradients differently on each: a `.grad` set by hand, noise drawn "
                 "outside `same_randomness()`, a branch on the local loss, or an optimizer that was not prepared.",

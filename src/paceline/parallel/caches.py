@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from paceline.tensors import nested
+
 
 def among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    return list(filter(_is_cache, (*args, *kwargs.values())))
+    return list(filter(is_cache, (*args, *kwargs.values())))
 
 
 def is_needed(block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -19,10 +21,40 @@ def is_needed(block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 def removed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     return (
-        [None if _is_cache(each) else each for each in args],
-        {name: None if _is_cache(each) else each for name, each in kwargs.items()},
+        [None if is_cache(each) else each for each in args],
+        {name: None if is_cache(each) else each for name, each in kwargs.items()},
     )
 
 
-def _is_cache(value: Any) -> bool:
+def is_cache(value: Any) -> bool:
     return hasattr(value, "get_seq_length")
+
+
+class Mark:
+    """Where a cache was, in a value that is sent to a process with a cache of its own."""
+
+
+def replaced(value: Any, new: Any) -> Any:
+    return nested.map_leaves(lambda leaf: new if is_cache(leaf) or isinstance(leaf, Mark) else leaf, value)
+
+
+def is_simple(cache: Any) -> bool:
+    """Whether it holds nothing but keys and values for each layer."""
+    return hasattr(cache, "layers") and all(hasattr(layer, "keys") for layer in cache.layers)
+
+
+def lengths(cache: Any) -> dict[int, tuple[int, int, str]]:
+    """The batch size, length and kind of device of each layer that has been filled."""
+    layers = enumerate(cache.layers if cache is not None else ())
+    return {
+        number: (len(layer.keys), int(layer.get_seq_length()), layer.keys.device.type)
+        for number, layer in layers
+        if layer.keys is not None
+    }
+
+
+def lengthen(cache: Any, wanted: Mapping[int, tuple[int, int, str]]) -> None:
+    """A model asks any one layer how far it has got. Those that another process fills get a number a position."""
+    for number, (rows, length, device) in wanted.items():
+        if (lacking := length - int(cache.get_seq_length(number))) > 0:
+            cache.update(filler := torch.zeros(rows, 1, lacking, 1, device=device), filler, number)

@@ -16,9 +16,10 @@ def check_backend(backend: str) -> None:
         raise PacelineError(f"compile is {backend!r}, which is no backend of torch.compile.{suggest(backend, known)}")
 
 
-def compile_blocks(model: nn.Module, blocks: Mapping[str, nn.Module], backend: str) -> None:
+def compile_blocks(model: nn.Module, blocks: Mapping[str, nn.Module], backend: str, may_be_whole: bool) -> None:
     """A model without blocks, or whose blocks are single layers, is compiled as a whole."""
-    for module in [each for each in blocks.values() if any(True for _ in each.children())] or [model]:
+    layered = [each for each in blocks.values() if any(True for _ in each.children())]
+    for module in layered or ([model] if may_be_whole else blocks.values()):
         _Compiled(module, backend)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.parallel import caches, positions
-from paceline.runtime.team import Team
+from paceline.runtime.layout import Layout
 from paceline.tensors import nested
 from paceline.tensors.patch import ForwardPatch
 
@@ -44,8 +44,8 @@ def stack_of(blocks: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
 class Sequences:
     """Splits one model, once a trial has shown that this changes nothing."""
 
-    def __init__(self, blocks: Mapping[str, nn.Module], team: Team, is_mixed: bool) -> None:
-        self.team, self.length = team, len(blocks)
+    def __init__(self, blocks: Mapping[str, nn.Module], layout: Layout, is_mixed: bool) -> None:
+        self.team, self._stage, self.length = layout.context, layout.stage, len(blocks)
         self._is_narrow = is_mixed or any(each.itemsize < 4 for block in blocks.values() for each in block.parameters())
         self.may_split = False
         self.is_split = False
@@ -97,7 +97,7 @@ class Sequences:
                 module.training = mode
         # Any copy of the model may have met the sequences that tell.
         is_close = all(map(partial(_is_close, 3e-2 if self._is_narrow else 1e-3), *results))
-        sides = self.team.whole.exchange("trying context parallelism", (self.is_split, is_close))
+        sides = self._stage.exchange("trying context parallelism", (self.is_split, is_close))
         if not all(agrees for _, agrees in sides):
             raise PacelineError(f"The model gives another result when its sequences are split. {_UNFIT}")
         return any(was_split for was_split, _ in sides)

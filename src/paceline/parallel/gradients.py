@@ -203,7 +203,7 @@ class Gradients:
                     parameter.grad = torch.zeros_like(parameter) if number in dense else None
             self._sum_dense(dense, self._finish_overlap(reports, sparse) | self._sum_compressed(dense))
             for number in sorted(sparse):
-                self._sum_sparse(self.parameters[number])
+                self.parameters[number].grad = sum_sparse(self._team, self.parameters[number].grad)
         for number in self._common.keys() - dense - sparse:
             self.parameters[number].grad = self._common[number]
         self._common.clear()
@@ -240,15 +240,6 @@ class Gradients:
                 dist.all_reduce(bucket.flat, group=self._team.group(bucket.flat.device))
                 bucket.write_back()
 
-    def _sum_sparse(self, parameter: Tensor) -> None:
-        own = parameter.grad
-        own = own.coalesce() if own is not None and own.is_sparse else own
-        parts = [part for part in exchange_values(self._team, "a sparse gradient", lambda: own) if part is not None]
-        total = parts[0].clone()
-        for part in parts[1:]:
-            total = add_into(total, part)
-        parameter.grad = total
-
     def _note_gradient(self, number: int) -> None:
         if number in self.sharded:
             return
@@ -258,7 +249,7 @@ class Gradients:
 
     @contextmanager
     def _listening(self, on_gradient: Callable[[int], None]) -> Iterator[None]:
-        self.listener.on_gradient = on_gradient
+        before, self.listener.on_gradient = self.listener.on_gradient, on_gradient
         try:
             yield
         except RuntimeError as error:
@@ -266,7 +257,7 @@ class Gradients:
                 raise PacelineError(f"Backward needs weights that are not gathered. {THROUGH_THE_OUTPUT}") from error
             raise
         finally:
-            self.listener.on_gradient = None
+            self.listener.on_gradient = before
         for check in self.checks:
             check()
 
@@ -275,6 +266,15 @@ def add_into(total: Tensor, part: Tensor, factor: float = 1.0) -> Tensor:
     """`total + factor * part`, in place where the layouts allow."""
     dense_total = total.to_dense() if total.is_sparse and not part.is_sparse else total
     return dense_total.add_(part, alpha=factor)
+
+
+def sum_sparse(team: Team, own: Tensor | None) -> Tensor:
+    own = own.coalesce() if own is not None and own.is_sparse else own
+    parts = [part for part in exchange_values(team, "a sparse gradient", lambda: own) if part is not None]
+    total: Tensor = parts[0].clone()
+    for part in parts[1:]:
+        total = add_into(total, part)
+    return total
 
 
 def has_foreign_hook(parameter: Tensor) -> bool:

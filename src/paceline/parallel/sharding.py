@@ -13,6 +13,7 @@ from paceline.parallel.blocks import uses
 from paceline.parallel.gradients import Listener
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
+from paceline.tensors.elsewhere import is_elsewhere
 from paceline.tensors.replacing import replacing_parameters
 
 _MARK = "_paceline_is_whole"
@@ -31,7 +32,7 @@ def shard(
     mesh = layout.mesh["replicate", "shard"] if layout.degrees.replicate > 1 else layout.mesh["shard"]
     policy = CPUOffloadPolicy(pin_memory=layout.device.type != "cpu") if offloads else OffloadPolicy()
     whole, units = _unfit(model), []
-    for parameter in (each for each in model.parameters() if not each.is_contiguous()):
+    for parameter in (each for each in model.parameters() if not (each.is_contiguous() or is_elsewhere(each))):
         parameter.data = parameter.data.contiguous()
     for name, unit in (untied(model, blocks) | {"the model": model}).items():
         kind = type(unit)
@@ -65,6 +66,7 @@ def _unfit(model: nn.Module) -> set[nn.Parameter]:
         for each in model.parameters()
         if each in sparse
         or hasattr(each, _MARK)
+        or is_elsewhere(each)
         or not (each.dim() and each.numel() and each.is_floating_point())
         or (each.requires_grad and each.dtype != usual)
     }

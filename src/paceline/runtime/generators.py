@@ -90,6 +90,16 @@ def mark() -> int:
     return xxhash.xxh3_64_intdigest(numpy) ^ torch_mark() ^ hash(random.getstate()[1])
 
 
+def probe(device: torch.device | None) -> tuple[Any, ...]:
+    """A value that any draw changes, on `device` too."""
+    return mark(), device and torch.get_device_module(device).get_rng_state(device).tolist()
+
+
+def advance() -> None:
+    """For a stream whose state has been used as a seed, and must give another the next time."""
+    torch.empty((), dtype=torch.int64, device="cpu").random_()
+
+
 def forget_spare_normal() -> None:
     """NumPy makes normal numbers in pairs, and a swap of generators loses the second."""
     np.random.mtrand.set_bit_generator(np.random.mtrand.get_bit_generator())

@@ -29,7 +29,11 @@ class Layout:
         self.data = self._team("replicate", "shard")
         """One process for each share of a batch, this one among them."""
         self.peers = self._team("context", "tensor")
-        """The processes that work on this one's share."""
+        """The processes that work on this one's share, in the same blocks."""
+        self.pipeline = self._team("pipeline")
+        """One process for each part of the blocks."""
+        self.stage = self._team("replicate", "shard", "context", "tensor")
+        """The processes that have the same blocks."""
         self.context, self.tensor = self._team("context"), self._team("tensor")
         self.summing = self._team("replicate", "shard", "context")
         """The processes whose gradients FSDP adds up."""
@@ -38,7 +42,7 @@ class Layout:
     @property
     def data_ranks(self) -> list[int]:
         """Each process's place in `data`."""
-        return [rank // self.peers.size for rank in range(self.world.size)]
+        return [rank % self.stage.size // self.peers.size for rank in range(self.world.size)]
 
     @cached_property
     def mesh(self) -> "DeviceMesh":
@@ -47,7 +51,7 @@ class Layout:
 
         teams = {"replicate": self._team("replicate"), "shard": self._team("shard", "context"), "tensor": self.tensor}
         groups = [team.group(self.device) for team in teams.values()]
-        ranks = torch.arange(self.world.size, device=CPU).view([team.size for team in teams.values()])
+        ranks = torch.tensor(self.stage.members, device=CPU).view([team.size for team in teams.values()])
         self.world.cleanup.callback(internals.forget_meshes)
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(teams))
 

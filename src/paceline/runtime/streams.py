@@ -70,14 +70,14 @@ class RandomStreams:
         self._loops += 1
         self._switch()
         self._seed_own(seed)
-        undrawn = self._probe()
+        undrawn = generators.probe(self.device)
         try:
             yield
         finally:
-            drew = self._probe() != undrawn
+            drew = generators.probe(self.device) != undrawn
             self.leave_loop()
             if drew:  # or the next forward would get the same seed
-                torch.empty((), dtype=torch.int64, device="cpu").random_()
+                generators.advance()
 
     def reseed(self, seed: int) -> None:
         with self.shared():
@@ -136,7 +136,3 @@ class RandomStreams:
             leaving = generators.capture(self.device)
             generators.install(self._parked or leaving._replace(numpy=self._own_bits), self.device)
             self._parked, self._own_is_active = leaving, wanted
-
-    def _probe(self) -> tuple[Any, ...]:
-        device = self.device and torch.get_device_module(self.device).get_rng_state(self.device).tolist()
-        return generators.mark(), device

@@ -112,14 +112,13 @@ class Checkpoints:
                     export.write_model(getattr(model, "_orig_mod", model), named, folder, most_bytes)
 
         self._world.exchange_result("save_model", lambda: bool(check()))
-        state = whole_state(self._world, model, "save_model", keeps=self._world.rank == 0)
+        state = whole_state(self._run.engine.layout, model, "save_model", keeps=self._world.rank == 0)
         self._world.exchange_result("save_model", write)
 
     def _load(self, folder: Folder, skip: list[str]) -> str:
         engine = self._run.engine
-        needed = (
-            "optimizers" if engine.optimizers and "optimizers" not in skip and not engine.gradients.sharded else None
-        )
+        is_whole = not engine.layout.degrees.splits_model
+        needed = "optimizers" if engine.optimizers and "optimizers" not in skip and is_whole else None
         with torch.inference_mode(False), opened(self._world, folder, self._device, needed) as saved:
             restore = Restore(self._run, saved, skip)
             restore.perform(str(folder))

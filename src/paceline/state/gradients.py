@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from paceline.checkpoint.saved import Saved
 from paceline.checkpoint.shards import read_like
 from paceline.config.errors import PacelineError
+from paceline.tensors.elsewhere import is_elsewhere, is_staged
 from paceline.tensors.sharded import is_sharded
 from paceline.training.engine import Engine
 
@@ -45,7 +47,10 @@ def own_gradients(engine: Engine, names: dict[int, str]) -> tuple[dict[str, Any]
         is_needed = gradients.counts_here(number) and id(parameter) not in spent and not is_in_ledger
         if parameter.grad is not None and is_needed:
             entry["local" if gradients.is_local(number) else "common"] = _unless_zero(parameter.grad)
-        if entry and id(parameter) in names:  # a parameter that has left its model is of no more use
+        is_spoken_for = engine.layout.pipeline.rank and number not in gradients.sharded and not is_staged(parameter)
+        if (
+            entry and not is_spoken_for and id(parameter) in names
+        ):  # a parameter that has left its model is of no more use
             (of_shards if number in gradients.sharded else state)[names[id(parameter)]] = entry
     return {} if engine.layout.peers.rank else state, of_shards
 
@@ -99,9 +104,12 @@ def _find(engine: Engine, names: dict[int, str], saved: Saved) -> dict[int, tupl
     """
     summed: Source = ("shared", "gradients")
     ranks = saved.state("shared", "data_ranks")
-    every: list[Source] = [("own", ranks.index(rank), "gradients") for rank in sorted(set(ranks))]
+    by_share: list[list[Source]] = [
+        [("own", process, "gradients") for process, each in enumerate(ranks) if each == rank]
+        for rank in sorted(set(ranks))
+    ]
     team, unread = engine.team, cache(lambda source: saved.unread(*source))
-    taken = [summed] * (team.rank == 0) + every[team.rank :: team.size]
+    taken = [summed] * (team.rank == 0) + list(chain(*by_share[team.rank :: team.size]))
 
     def entries(sources: list[Source], name: str, parameter: Tensor) -> list[Any]:
         having = [source for source in sources if name in unread(source)]
@@ -111,9 +119,9 @@ def _find(engine: Engine, names: dict[int, str], saved: Saved) -> dict[int, tupl
 
     found = {}
     for number, parameter in enumerate(engine.gradients.parameters):
-        name = names.get(id(parameter), "")
-        parts = entries([summed, *every] if is_sharded(parameter) else taken, name, parameter)
-        found[number] = parts if is_sharded(parameter) else entries([summed, every[0]], name, parameter), parts
+        name = "" if is_elsewhere(parameter) else names.get(id(parameter), "")
+        parts = entries([summed, *chain(*by_share)] if is_sharded(parameter) else taken, name, parameter)
+        found[number] = parts if is_sharded(parameter) else entries([summed, *by_share[0]], name, parameter), parts
     return found
 
 

@@ -51,7 +51,7 @@ def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_on
         for key, value in live.items():  # filled in place, to keep the versions that torch attaches to it
             name = plain_name(key)
             stored = saved[name]
-            if sharded.is_sharded(value):
+            if sharded.is_split(value):
                 stored.copy_into(value)
                 continue
             live[key] = stored.whole() if isinstance(stored, Parts) else stored
@@ -95,7 +95,7 @@ def tied(tensors: dict[str, Tensor]) -> list[list[str]]:
     names: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
         if tensor.layout == torch.strided:
-            names.setdefault(sharded.identity(tensor) if sharded.is_sharded(tensor) else memory_key(tensor), []).append(
+            names.setdefault(sharded.identity(tensor) if sharded.is_split(tensor) else memory_key(tensor), []).append(
                 name
             )
     return [each for each in names.values() if len(each) > 1]

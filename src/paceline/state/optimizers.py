@@ -9,19 +9,24 @@ from torch.optim import Optimizer
 from paceline.checkpoint.saved import Saved
 from paceline.checkpoint.shards import read_like
 from paceline.config.errors import PacelineError
-from paceline.tensors.sharded import is_sharded
+from paceline.tensors.elsewhere import is_elsewhere
+from paceline.tensors.sharded import is_split
 from paceline.training.optimizer import parameters_of
 
 
 def read_state(optimizer: Optimizer, saved: Saved, number: int) -> dict[str, Any]:
-    """Of the state of a sharded parameter, only this process's part is read."""
+    """Of the state of a split model, only this process's part is read."""
     parameters = parameters_of(optimizer)
-    if not any(map(is_sharded, parameters)):
+    if not any(map(is_split, parameters)):
         return saved.state("shared", "optimizers", number, on_cpu=True)  # type: ignore[no-any-return]
     state = dict(saved.unread("shared", "optimizers", number))
     keys = (key for group in state["param_groups"] for key in group["params"])
     owners = dict(zip(keys, parameters, strict=False))  # a difference is refused by `plan_load`
-    by_parameter = {key: read_like(value, owners.get(key)) for key, value in state.pop("state").items()}
+    by_parameter = {
+        key: read_like(value, owners.get(key))
+        for key, value in state.pop("state").items()
+        if not is_elsewhere(owners.get(key))
+    }
     return {**read_like(state, None), "state": by_parameter}
 
 

@@ -12,8 +12,9 @@ from paceline.config.errors import PacelineError, require_same
 from paceline.parallel.empty import require_filled
 from paceline.runtime import stateful
 from paceline.state import compression, gradients, modules, optimizers
+from paceline.state.stages import with_other_stages
 from paceline.tensors import nested
-from paceline.tensors.sharded import is_sharded
+from paceline.tensors.sharded import is_split
 from paceline.training.engine import Engine
 from paceline.training.optimizer import parameters_of
 from paceline.training.prepare import Preparer
@@ -61,7 +62,7 @@ class Run:
         own: dict[str, Any] = {"random": world.streams.state()}
 
         @failing_as("Could not collect the state to save")
-        def collect() -> tuple[dict[str, list[str]], list[int]]:
+        def collect() -> tuple[dict[str, list[str]], list[int], list[bool]]:
             for model in self.preparer.models:
                 require_filled(model)
             shared["models"] = list(map(modules.weights_of, self.preparer.models))
@@ -80,17 +81,21 @@ class Run:
             digests = [
                 digest(state, f"objects/{at}") if world.size > 1 else 0 for at, state in enumerate(shared["objects"])
             ]
-            return shared["kinds"], digests
+            return shared["kinds"], digests, [any(map(is_split, nested.tensors(each))) for each in shared["objects"]]
 
-        kinds, digests = zip(*world.exchange_result("save_state", collect), strict=True)
+        kinds, digests, are_split = zip(*world.exchange_result("save_state", collect), strict=True)
         require_same("what to save", kinds, "Prepare and register the same objects on every process.")
         differing = [at for at, column in enumerate(zip(*digests, strict=True)) if len(set(column)) > 1]
         for at in differing:
-            if any(map(is_sharded, nested.tensors(shared["objects"][at]))):
+            if any(side[at] for side in are_split):
                 raise PacelineError(
-                    f"Registered object {at} has sharded tensors, and also state that differs between the processes. "
-                    "Register the two as separate objects."
+                    f"Registered object {at} has tensors of a split model, and also state that differs between the "
+                    "processes. Register the two as separate objects. In a pipeline, prepare a copy of the model."
                 )
+        if engine.pipeline:
+            shared["gradients"] = with_other_stages(engine.pipeline.team, shared["gradients"])
+            for state in shared["optimizers"]:
+                state["state"] = with_other_stages(engine.pipeline.team, state["state"])
         own["objects"] = [state if at in differing else None for at, state in enumerate(shared["objects"])]
         shared["objects"] = [None if at in differing else state for at, state in enumerate(shared["objects"])]
         shared["own_objects"] = differing

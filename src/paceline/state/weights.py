@@ -12,23 +12,31 @@ from paceline.checkpoint.shards import as_parts
 from paceline.checkpoint.storage import LocalFolder, failing_as, folder_at
 from paceline.config.errors import PacelineError, require_same
 from paceline.parallel.empty import require_filled
+from paceline.runtime.layout import Layout
 from paceline.runtime.world import World
 from paceline.state import modules
+from paceline.state.stages import from_stage
 from paceline.tensors import sharded
+from paceline.tensors.elsewhere import is_elsewhere, is_staged
 from paceline.tensors.fingerprint import fingerprint
 
 
-def whole_state(world: World, model: nn.Module, call: str, keeps: bool = True) -> dict[str, Any]:
-    """The model's `state_dict`, with each sharded tensor gathered on the CPU. Without `keeps`, it only takes part."""
+def whole_state(layout: Layout, model: nn.Module, call: str, keeps: bool = True) -> dict[str, Any]:
+    """The model's `state_dict`, with each split tensor gathered on the CPU. Without `keeps`, it only takes part."""
     require_filled(model)
     state = model.state_dict()
-    spread = {name: each for name, each in state.items() if sharded.is_sharded(each)}
-    if spread:
-        world.exchange(f"{call} of a split model", None)
+    if not any(sharded.is_sharded(each) or is_staged(each) for each in (*state.values(), *model.parameters())):
+        return state
+    layout.world.exchange(f"{call} of a split model", None)
+    absent = layout.pipeline.exchange(call, {name for name, each in state.items() if is_elsewhere(each)})
+    staged = set().union(*absent)
+    spread = {name: each for name, each in state.items() if name in staged or sharded.is_sharded(each)}
     gathered: dict[Hashable, Tensor | None] = {}
     for name, tensor in spread.items():
         if (key := sharded.identity(tensor)) not in gathered:
-            whole = sharded.whole(tensor)
+            whole = sharded.whole(tensor) if sharded.is_sharded(tensor) else tensor
+            if name in staged:
+                whole = from_stage(layout.pipeline, [name in each for each in absent].index(False), whole)
             gathered[key] = whole if keeps else None
         state[name] = gathered[key]
     return state

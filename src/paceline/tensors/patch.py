@@ -40,3 +40,14 @@ class ForwardPatch:
             # Runs before the copy has its attributes, and so finds the method of the class.
             return getattr, (self.module, "forward")
         return functools.partial, (self.inner,)
+
+
+def intercept_calls(module: nn.Module, handler: Callable[[nn.Module, Any, Any, Any], Any]) -> None:
+    """Let `handler(module, call, args, kwargs)` decide on each call, before any hook runs. The class keeps its name."""
+    kind = type(module)
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return handler(self, functools.partial(kind.__call__, self), args, kwargs)
+
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    module.__class__ = type(kind.__name__, (kind,), names | {"__call__": call})

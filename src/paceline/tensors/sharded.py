@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paceline.config import internals
 from paceline.config.errors import PacelineError
+from paceline.tensors.elsewhere import is_elsewhere
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -17,6 +18,11 @@ def is_sharded(tensor: Any) -> bool:
         return False
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and there is no DTensor without it
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_split(tensor: Any) -> bool:
+    """Whether this process lacks some of its values, or all."""
+    return is_sharded(tensor) or is_elsewhere(tensor)
 
 
 def require_whole(value: Any) -> None:
@@ -31,7 +37,7 @@ def local(tensor: Any) -> Tensor:
 
 def identity(tensor: Any) -> Hashable:
     """Equal for tied tensors on every process alike, also on one whose part is empty."""
-    part = local(tensor)
+    part = tensor.like if is_elsewhere(tensor) else local(tensor)
     return internals.storage_identity(part), part.storage_offset(), tensor.shape, tensor.dtype
 
 

@@ -86,7 +86,9 @@ def _all_reduce_seconds(accelerator: Accelerator, size: int) -> float:
 
 
 def main() -> None:
-    whole = Parallelism(replicate=read_placement().size, shard=1, tensor=1, context=1, blocks=(), cpu_offload=False)
+    whole = Parallelism(
+        replicate=read_placement().size, shard=1, tensor=1, context=1, pipeline=1, blocks=(), cpu_offload=False
+    )
     # What would change the result on purpose, or is meant for the user's model, is left out of the comparison.
     accelerator = Accelerator(
         mixed_precision="no",

@@ -11,6 +11,7 @@ from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.runtime.parcels import exchange_values
 from paceline.tensors import sharded
+from paceline.tensors.elsewhere import is_staged
 from paceline.tensors.replacing import current
 from paceline.training.engine import Engine
 
@@ -18,8 +19,8 @@ _DOT_LENGTH = 2**22  # a dot product adds up in fp32, so its error grows with it
 
 
 def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float) -> Tensor:
-    final = _final_gradients(engine, "clip_grad_norm_", parameters, max_norm)
-    norm, gradients = total_norm(engine, final, float(norm_type)), list(map(sharded.local, final))
+    final = _with_final_gradients(engine, "clip_grad_norm_", parameters, max_norm)
+    norm, gradients = total_norm(engine, final, float(norm_type)), list(map(sharded.local, _gradient_values(final)))
     if not norm.is_cpu:  # reading the norm would make the host wait for the device
         internals.scale_each(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     elif not (factor := max_norm / (norm.item() + 1e-6)) >= 1:
@@ -28,14 +29,14 @@ def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float
 
 
 def clip_value(engine: Engine, parameters: Any, limit: float) -> None:
-    gradients = _final_gradients(engine, "clip_grad_value_", parameters, limit)
+    final = _with_final_gradients(engine, "clip_grad_value_", parameters, limit)
     # Clamping would hide an overflow from the step that must be skipped for it.
-    if engine.scaler is None or total_norm(engine, gradients).isfinite():
-        for gradient in map(sharded.local, gradients):
+    if engine.scaler is None or total_norm(engine, final).isfinite():
+        for gradient in map(sharded.local, _gradient_values(final)):
             gradient.clamp_(-limit, limit)
 
 
-def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
+def _gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Each gradient as a dense tensor that can be changed in place."""
     values = []
     for parameter in parameters:
@@ -48,17 +49,18 @@ def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
     return values
 
 
-def total_norm(engine: Engine, gradients: list[Tensor], norm_type: float = 2.0) -> Tensor:
-    """The norm of the whole gradients, with the same bits on every process."""
-    if not engine.gradients.sharded or not any(map(sharded.is_sharded, gradients)):
-        return _local_norm(gradients, norm_type)
+def total_norm(engine: Engine, parameters: list[Tensor], norm_type: float = 2.0) -> Tensor:
+    """The norm of the parameters' whole gradients, with the same bits on every process."""
+    layout = engine.layout
+    if not layout.degrees.splits_model or not any(sharded.is_sharded(each) or is_staged(each) for each in parameters):
+        return _local_norm(_gradient_values(parameters), norm_type)
     if not norm_type > 0:
         raise PacelineError(f"norm_type is {norm_type}, but must be above 0 for a split model.")
-    world, device = engine.world, next(filter(sharded.is_sharded, gradients)).device
+    world, device = engine.world, layout.device
     by_count: dict[int, list[Tensor]] = {}
-    for gradient in gradients:
-        if (part := sharded.local(gradient)).numel():
-            by_count.setdefault(sharded.part_count(gradient), []).append(part)
+    for parameter in parameters:
+        count = sharded.part_count(parameter) * (layout.pipeline.size if is_staged(parameter) else 1)
+        by_count.setdefault(count, []).extend(filter(torch.numel, map(sharded.local, _gradient_values([parameter]))))
     # Each part is on as many processes, so each of them adds its fraction.
     own = torch.zeros((), dtype=torch.float64, device=device)
     for count, parts in by_count.items():
@@ -66,7 +68,7 @@ def total_norm(engine: Engine, gradients: list[Tensor], norm_type: float = 2.0) 
         own = torch.maximum(own, norm) if norm_type == math.inf else own + norm**norm_type * (count / world.size)
     norms = torch.stack(exchange_values(world, "the norm of sharded gradients", lambda: own))
     total = norms.max() if norm_type == math.inf else norms.sum() ** (1 / norm_type)
-    return total.to(torch.promote_types(gradients[0].dtype, torch.float32))
+    return total.to(torch.promote_types(parameters[0].dtype, torch.float32))
 
 
 def _local_norm(gradients: list[Tensor], norm_type: float) -> Tensor:
@@ -79,7 +81,7 @@ def _local_norm(gradients: list[Tensor], norm_type: float) -> Tensor:
     return torch.nn.utils.get_total_norm(gradients, norm_type)
 
 
-def _final_gradients(engine: Engine, call: str, parameters: Any, limit: float) -> list[Tensor]:
+def _with_final_gradients(engine: Engine, call: str, parameters: Any, limit: float) -> list[Tensor]:
     """Nothing, in the middle of a window: only the whole window's gradient is clipped."""
     given = [parameters] if isinstance(parameters, Tensor) else parameters
     listed = list(given) if isinstance(given, Iterable) else [given]
@@ -95,4 +97,4 @@ def _final_gradients(engine: Engine, call: str, parameters: Any, limit: float) -
     if not engine.window.is_closing:
         return []
     engine.finalise(call, listed)
-    return gradient_values(listed)
+    return listed

@@ -1,12 +1,13 @@
 """Backward, and making gradients final before they are clipped or stepped."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
 from paceline.data.loops import Loops
@@ -16,8 +17,10 @@ from paceline.parallel.audit import Audit
 from paceline.parallel.buffers import Buffers
 from paceline.parallel.compression import compressor_for
 from paceline.parallel.gradients import Gradients
+from paceline.parallel.pipeline.running import Pipeline
 from paceline.precision.scaler import LossScaler
 from paceline.runtime.layout import Layout
+from paceline.tensors import sharded
 from paceline.training.ledger import Ledger
 from paceline.training.leftovers import Leftovers
 from paceline.training.loss import Loss
@@ -34,7 +37,8 @@ class Engine:
         self.layout, self.world, self.team, self.loops = layout, layout.world, layout.data, loops
         self.gradients = Gradients(self.team, compressor_for(config, layout))
         self.buffers = Buffers(self.team)
-        self.audit = Audit(self.world, self.gradients.parameters)
+        self.audit = Audit(layout, self.gradients.parameters)
+        self.pipeline = Pipeline(layout, config) if layout.pipeline.size > 1 else None
         self.means = Means(self.team, loops)
         self.scaler = LossScaler() if config.mixed_precision == "fp16" else None
         self.optimizers: list[Optimizer] = []
@@ -82,16 +86,12 @@ class Engine:
                 averaging.share_state(self.team, optimizer)
 
     def backward(self, value: Any, count: Any, reduction: str | None, gradient: Any, **options: Any) -> None:
-        self.adopt_optimizer_parameters()
-        self.note_training()
-        self.leftovers.note_backward()
         if self.gradients.checks and options["inputs"] is not None:
             raise PacelineError("backward(inputs=...) cannot reach a sharded model. Freeze what is not to be trained.")
-        window = self.window
-        call = window.next_call()
+        window, call = self.window, self.begin_backward()
         if not self.gradients.must_sum and not window.has_several:
             loss = Loss(value, count, reduction, gradient)
-            with self.gradients.collecting(send_early=False), self._scaling() as scale:
+            with self.gradients.collecting(send_early=False), self.scaling() as scale:
                 loss.backward([scale], **options)
             return
 
@@ -101,21 +101,65 @@ class Engine:
             if not self.gradients.parameters:
                 raise PacelineError("backward has no prepared parameter. Pass the model and optimizer to prepare.")
             facts = loss.facts(self.loops, self.team.rank, self.has_gathered_gradients)
-            return facts, (window.position, window.is_closing, self._is_syncing)
+            return facts, self.place
 
         facts, places = zip(*self.team.exchange_result("backward", report), strict=True)
-        require_same("(micro-batch, is the last, syncs)", places, "Use accumulate and no_sync alike on all.")
-        decision = decide(list(facts), self.usual_term_counts)
-        if not decision.is_loop_over_samples:
-            self.usual_term_counts.add(len(decision.weights))
+        self.require_same_place(places)
+        decision = self.decide(list(facts))
         self.means.remember(loss, decision)
-        if window.has_several:
-            self.ledger.notice_changes()
-            self.ledger.count(call, decision)
+        self.begin_adding(call, decision)
         if window.is_closing:
             self._backward_into_grad(loss, decision, call, options)
         else:
             self._backward_into_ledger(loss, decision, call, options)
+        self._end_backward()
+
+    def begin_backward(self) -> int:
+        """Returns its number within the micro-batch."""
+        self.adopt_optimizer_parameters()
+        self.note_training()
+        self.leftovers.note_backward()
+        return self.window.next_call()
+
+    @property
+    def place(self) -> tuple[int, bool, bool]:
+        return self.window.position, self.window.is_closing, self._is_syncing
+
+    def require_same_place(self, places: Sequence[tuple[int, bool, bool]]) -> None:
+        require_same("(micro-batch, is the last, syncs)", places, "Use accumulate and no_sync alike on all.")
+
+    def decide(self, facts: list[Facts]) -> Decision:
+        decision = decide(facts, self.usual_term_counts)
+        if not decision.is_loop_over_samples:
+            self.usual_term_counts.add(len(decision.weights))
+        return decision
+
+    def begin_adding(self, call: int, decision: Decision) -> None:
+        if self.window.has_several:
+            self.ledger.notice_changes()
+            self.ledger.count(call, decision)
+            if self.window.is_closing:
+                self.ledger.hold()
+                self.ledger.merge_call(call)
+
+    def add_gradients(self, call: int, decision: Decision, group: int, factor: float, fresh: dict[int, Tensor]) -> None:
+        """Take gradients that were made apart. Times `factor`, they are this process's part for a group of terms."""
+        if self.window.has_several and self.window.is_closing:
+            factor *= self.ledger.part_of_window(call, group, decision)
+        if factor != 1:
+            internals.scale_each(list(map(sharded.local, fresh.values())), factor)
+        if not self.window.is_closing:
+            self.ledger.add_pending((call, group), decision.totals[group], fresh)
+            return
+        for number, gradient in fresh.items():
+            self.gradients.add_local(number, gradient)
+
+    def end_adding(self) -> None:
+        if self.window.is_closing:
+            self._sum_or_put_off()
+        self._end_backward()
+
+    def _end_backward(self) -> None:
         self.ledger.remember_shown()
         if not self.optimizers:
             self.audit.tick()
@@ -157,22 +201,23 @@ class Engine:
         weights = [weight.on(rank) for weight in decision.weights]
         if self.window.has_several:
             weights = [self.ledger.final_weight(call, weight, decision, rank) for weight in decision.weights]
-            self.ledger.hold()
-            self.ledger.merge_call(call)
-        with self._scaling() as scale:
+        with self.scaling() as scale:
             with (
                 self.gradients.collecting(self._is_syncing and not self.is_local),
                 nullcontext() if loss.is_real else self.gradients.as_filler(),
             ):
                 loss.backward([weight * scale for weight in weights], bool(self.gradients.sharded), **options)
-            if self._is_syncing:
-                self._sum("the end of backward")
-            else:
-                self.gradients.keep_local()
-                self.has_put_off_sum = True
+            self._sum_or_put_off()
+
+    def _sum_or_put_off(self) -> None:
+        if self._is_syncing:
+            self._sum("the end of backward")
+        else:
+            self.gradients.keep_local()
+            self.has_put_off_sum = True
 
     def _backward_into_ledger(self, loss: Loss, decision: Decision, call: int, options: dict[str, Any]) -> None:
-        totals = {weight.group: weight.total for weight in reversed(decision.weights)}
+        totals = decision.totals
         if len(totals) > _MOST_PASSES:
             raise PacelineError(
                 f"The loss has {len(totals)} terms with counts of their own, and accumulating it exactly takes a "
@@ -182,7 +227,7 @@ class Engine:
         for remaining, (group, total) in reversed(list(enumerate(totals.items()))):
             with (
                 self.gradients.apart() as fresh,
-                self._scaling() as scale,
+                self.scaling() as scale,
                 nullcontext() if loss.is_real else self.gradients.as_filler(),
             ):
                 weights = [w.on(self.team.rank) * scale if w.group == group else None for w in decision.weights]
@@ -209,7 +254,7 @@ class Engine:
         # A rate that lives on a GPU is left out, since reading it would stall the step.
         return [float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)]
 
-    def _scaling(self) -> AbstractContextManager[float]:
+    def scaling(self) -> AbstractContextManager[float]:
         if self.scaler is not None:
             return self.scaler.scaling(self.gradients.parameters)
         # Weights are averaged and not summed, so each process takes a step as long as all would together.

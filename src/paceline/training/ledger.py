@@ -69,14 +69,15 @@ class Ledger:
         if self._is_loop_by_call.setdefault(call, decision.is_loop_over_samples) != decision.is_loop_over_samples:
             raise loop_in_doubt()  # samples and elements cannot be added up
         self._samples_by_call[call] += decision.samples
-        totals = {(call, weight.group): weight.total for weight in reversed(decision.weights)}
-        for key, total in totals.items():
-            self._totals[key] += total
+        for group, total in decision.totals.items():
+            self._totals[call, group] += total
 
     def final_weight(self, call: int, weight: Weight, decision: Decision, rank: int) -> float:
         """A term's weight in the window's last micro-batch."""
-        leader = next(each for each in decision.weights if each.group == weight.group)
-        return weight.on(rank) * leader.total * self._rate((call, weight.group))
+        return weight.on(rank) * self.part_of_window(call, weight.group, decision)
+
+    def part_of_window(self, call: int, group: int, decision: Decision) -> float:
+        return decision.totals[group] * self._rate((call, group))
 
     def add_pending(self, key: Key, count: float, fresh: dict[int, Tensor]) -> None:
         for number, gradient in fresh.items():

@@ -45,16 +45,15 @@ class Loss:
         self.terms: list[Term] = []
         self.is_real = True
         self._count = None if count is None else read_count(count)
-        self._given = None if reduction is None else f"reduction={_REDUCTIONS.read(reduction, 'reduction')!r}"
-        if count is not None:
-            if self._given == "reduction='sum'":
-                raise PacelineError("count= says that the loss is a mean, and reduction='sum' that it is not.")
-            self._given = "count="
+        self._given = read_given(count, reduction)
 
     def facts(self, loops: Loops, rank: int, may_be_gathered: bool) -> Facts:
         share = loops.take_share_of_loss()
         self.is_real = loops.is_real(share)
         samples, held = (None, None) if share is None else (share.sizes[rank], share.held[rank])
+        return self.facts_of(samples, held, loops, may_be_gathered)
+
+    def facts_of(self, samples: int | None, held: int | None, loops: Loops, may_be_gathered: bool) -> Facts:
         if self._given is not None:
             return Facts(samples, [], self._given, self._count)
         self.terms = read_terms(self.value, held)
@@ -68,6 +67,10 @@ class Loss:
             twin = position if softmax is None else softmaxes.setdefault(softmax, position)
             facts.append(TermFacts(term.scaling, term.reduction, provenance, twin))
         return Facts(samples, facts)
+
+    def tensor_divisors(self) -> list[Tensor]:
+        """What the terms that are sums are divided by."""
+        return [each for term in self.terms if term.reduction.kind == "sum" for each in term.divisors]
 
     def backward(self, weights: Sequence[float | None], runs_hooks: bool = False, **options: Any) -> None:
         """Differentiate each term times its weight. A term whose weight is None is left for another pass.
@@ -94,6 +97,14 @@ class Loss:
                 roots.append(self.value)
                 gradients.append(torch.zeros_like(self.value))
             torch.autograd.backward(roots, gradients, **options)
+
+
+def read_given(count: Any, reduction: str | None) -> str | None:
+    """Which argument says how the loss was reduced, if one does."""
+    given = None if reduction is None else f"reduction={_REDUCTIONS.read(reduction, 'reduction')!r}"
+    if count is not None and given == "reduction='sum'":
+        raise PacelineError("count= says that the loss is a mean, and reduction='sum' that it is not.")
+    return given if count is None else "count="
 
 
 def read_count(count: Any) -> float:

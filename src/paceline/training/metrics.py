@@ -38,6 +38,9 @@ class Means:
             for term, count in zip(loss.terms, counts, strict=True):
                 internals.notes(term.node)[_KEY] = count
 
+    def remember_value(self, value: Tensor, count: float, is_sum: bool) -> None:
+        self._last_loss = (value, _Count(count, is_sum))
+
     def mean(self, value: Any, count: Any = None) -> Any:
         def report() -> tuple[list[Tensor], list[_Count | None], float, str]:
             require_numeric("mean", value)

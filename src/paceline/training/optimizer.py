@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from paceline.config.errors import PacelineError
 from paceline.data.loops import Loop
-from paceline.training.clipping import gradient_values, total_norm
+from paceline.training.clipping import total_norm
 from paceline.training.engine import Engine
 from paceline.training.shards import on_local_parts
 from paceline.tuning.fused import fusing
@@ -55,7 +55,7 @@ class Stepper:
         engine.finalise("optimizer.step()", parameters, always=True)
         engine.leftovers.note_step(parameters)
         if engine.scaler is not None:
-            self.was_skipped = not total_norm(engine, gradient_values(parameters)).isfinite()
+            self.was_skipped = not total_norm(engine, parameters).isfinite()
             engine.scaler.update(self.was_skipped)
             if self.was_skipped:
                 self._skipped_in = engine.loops.running()

@@ -35,7 +35,7 @@ class Preparer:
         """Kinds of state that the last `load_state` had nothing to load into."""
         self._engine, self._world = engine, engine.world
         self._device, self._config = engine.layout.device, config
-        self._transforms = Transforms(engine.layout, config, tensor_plan, engine.gradients)
+        self._transforms = Transforms(engine.layout, config, tensor_plan, engine.gradients, engine.pipeline)
         self.precision = Precision(config.mixed_precision, self._device, self._transforms.shards)
         self._context = ForwardContext(engine.loops)
 
@@ -64,6 +64,8 @@ class Preparer:
         engine.gradients.add(engine.gradients.unknown(model.parameters()))
         if engine.team is not world:
             Buffers(world).add(model)  # all start from the main process's
+        if engine.pipeline:
+            engine.pipeline.watch(model)
         if engine.team.size > 1:
             engine.buffers.add(model)
             use_global_statistics(model, engine.team, engine.buffers, self._context)

@@ -9,6 +9,7 @@ from torch import Tensor, optim
 
 from paceline.config.errors import PacelineError
 from paceline.tensors import sharded
+from paceline.tensors.elsewhere import is_elsewhere, is_staged
 from paceline.tensors.replacing import Replaced, current
 
 # Each element's update depends on no other element, so a shard can be stepped as if it were a parameter.
@@ -24,8 +25,13 @@ def rebind(optimizer: optim.Optimizer) -> None:
         group["params"][:] = map(current, group["params"])
     for old in [each for each in optimizer.state if isinstance(each, Replaced)]:
         optimizer.state[current(old)] = optimizer.state.pop(old)
-    parameters = [each for group in optimizer.param_groups for each in group["params"] if sharded.is_sharded(each)]
-    if parameters and isinstance(optimizer, optim.LBFGS | optim.Adafactor):
+    every = [each for group in optimizer.param_groups for each in group["params"]]
+    for parameter in filter(is_elsewhere, every):
+        optimizer.state.pop(parameter, None)
+    parameters = list(filter(sharded.is_sharded, every))
+    if (parameters and isinstance(optimizer, optim.LBFGS | optim.Adafactor)) or (
+        isinstance(optimizer, optim.LBFGS) and any(map(is_staged, every))
+    ):
         raise PacelineError(
             f"torch's {type(optimizer).__name__} needs whole weights, and so cannot train a split model."
         )

@@ -76,21 +76,26 @@ class Term(NamedTuple):
     output: int
     scaling: Scaling
     reduction: Reduction
+    divisors: tuple[Tensor, ...]
+    """The tensors behind `scaling.tensor_divisors`."""
 
 
 def read_terms(loss: Tensor, share: int | None) -> list[Term]:
     """`share` is the number of samples that this process ran, if that is known."""
     edge = get_gradient_edge(loss)
-    terms, waiting = [], [(edge.node, edge.output_nr, Scaling())]
+    terms = []
+    waiting: list[tuple[Node, int, Scaling, tuple[Tensor, ...]]] = [(edge.node, edge.output_nr, Scaling(), ())]
     place = 0
     while waiting:
-        node, output, scaling = waiting.pop()
+        node, output, scaling, divisors = waiting.pop()
         place += 1
         operands = _operands(node, scaling, place)
         if operands is None:
-            terms.append(Term(node, output, scaling, _reduction(node, share)))
-        else:
-            waiting += reversed(operands)
+            terms.append(Term(node, output, scaling, _reduction(node, share), divisors))
+            continue
+        if operands and operands[0][2].tensor_divisors != scaling.tensor_divisors:
+            divisors += (saved(node, "other"),)
+        waiting += ((*operand, divisors) for operand in reversed(operands))
     return terms
 
 

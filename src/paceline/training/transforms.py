@@ -12,19 +12,29 @@ from paceline.config.errors import PacelineError
 from paceline.config.settings import Config
 from paceline.parallel import blocks, compiling, context, empty, guards, recomputing, sharding, tensor
 from paceline.parallel.gradients import Gradients, has_foreign_hook
+from paceline.parallel.pipeline import stages
+from paceline.parallel.pipeline.running import Pipeline
 from paceline.precision import float8
 from paceline.runtime.layout import Layout
 from paceline.tensors import sharded
+from paceline.tensors.elsewhere import is_staged
 from paceline.tensors.replacing import Replaced
 
 
 class Transforms:
-    def __init__(self, layout: Layout, config: Config, plan: Mapping[str, Any] | None, gradients: Gradients) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        config: Config,
+        plan: Mapping[str, Any] | None,
+        gradients: Gradients,
+        pipeline: Pipeline | None,
+    ) -> None:
         self._layout, self._config, self._plan, self._gradients = layout, config, plan, gradients
-        self._degrees = layout.degrees
+        self._degrees, self._pipeline = layout.degrees, pipeline
         if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(key, str) for key in plan)):
             raise PacelineError(f"tensor_plan is {plan!r}, but must map the paths of modules to styles.")
-        if self._degrees.splits_model:
+        if self._degrees.cuts_weights:
             guards.mend_dtensor()
         if config.compile:
             compiling.check_backend(str(config.compile))
@@ -40,7 +50,7 @@ class Transforms:
     @property
     def shards(self) -> bool:
         """FSDP also sums the gradients of tensor-parallel weights over the copies of the model."""
-        return self._layout.summing.size > 1 and self._degrees.splits_model
+        return self._layout.summing.size > 1 and self._degrees.cuts_weights
 
     def check_first(self, models: list[nn.Module]) -> None:
         """A name may be meant for only one of several models, but must be for one of the first."""
@@ -54,13 +64,19 @@ class Transforms:
                 raise PacelineError(f"{name} finds no repeated blocks in the model. Name some in blocks.")
         if self._degrees.tensor > 1:
             tensor.require_used(self._plan, models)
+        if self._pipeline:
+            stages.require_points(self._config.split_points, models)
+            if not any(self._stages(part) for model in models for part in blocks.callable_parts(model)):
+                raise PacelineError(
+                    "pipeline finds no repeated blocks in the model. Name some in blocks or split_points."
+                )
 
     def check(self, model: nn.Module) -> None:
         empty.require_loadable(model)
         if name := next((name for name, each in model.named_parameters() if sharded.is_sharded(each)), None):
             raise PacelineError(f"{name} is sharded already. Pass prepare a whole model, once, and let it shard that.")
         for name, parameter in model.named_parameters() if self._degrees.splits_model else ():
-            if isinstance(parameter, Replaced):
+            if isinstance(parameter, Replaced) or is_staged(parameter):
                 raise PacelineError(f"{name} is also in a model that is split already. Put both in one module.")
             has_hooks = internals.tensor_hook_count(parameter) or has_foreign_hook(parameter)
             if type(parameter) is not nn.Parameter or has_hooks:
@@ -69,6 +85,8 @@ class Transforms:
             raise PacelineError("A compiled model cannot be split. Pass prepare the model itself.")
         if self._degrees.tensor > 1:
             tensor.plan_for(model, self._plan, self._degrees.tensor)
+        for part in blocks.callable_parts(model):
+            self._stages(part)
         if self._degrees.context > 1 and len(sharding.untied(model, found := self._blocks(model))) < len(found):
             raise PacelineError("For context parallelism, no block may share a weight with anything outside it.")
 
@@ -77,33 +95,53 @@ class Transforms:
         plan = tensor.plan_for(model, self._plan, self._degrees.tensor) if self._degrees.tensor > 1 else {}
         if config.mixed_precision == "fp8":
             float8.convert(model, layout.device)
+        parts = {part: self._stages(part) for part in blocks.callable_parts(model)}
+        has_plan, absent = bool(plan), {each for part in parts for each in self._drop_others(part, parts[part])}
+        plan = {path: style for path, style in plan.items() if model.get_submodule(path) not in absent}
+        found = {path: block for path, block in found.items() if block not in absent}
         if plan:
             tensor.split(model, plan, layout)
-        for part in blocks.callable_parts(model):
+        for part, placed in parts.items():
             inside = set(part.modules())
-            self._wrap(part, {name: block for name, block in found.items() if block in inside}, bool(plan))
+            self._wrap(part, {name: block for name, block in found.items() if block in inside}, placed, has_plan)
         empty.allocate(model, self._device_of)
         move(model, layout.device)
         self._hook_gradients(model, found, plan)
 
-    def _wrap(self, model: nn.Module, found: dict[str, nn.Module], has_plan: bool) -> None:
+    def _stages(self, model: nn.Module) -> dict[str, int]:
+        config, pipeline = self._config, self._pipeline
+        return stages.assign(model, config.blocks, config.split_points, pipeline.stages) if pipeline else {}
+
+    def _drop_others(self, model: nn.Module, placed: dict[str, int]) -> list[nn.Module]:
+        """Returns the modules that other stages run."""
+        team = self._layout.pipeline
+        process_of = {path: stage % team.size for path, stage in placed.items()}
+        stages.keep_own(model, process_of, team.rank, self._layout.device)
+        others = (model.get_submodule(path) for path, process in process_of.items() if process != team.rank)
+        return [each for module in others for each in module.modules()]
+
+    def _wrap(self, model: nn.Module, found: dict[str, nn.Module], placed: dict[str, int], has_plan: bool) -> None:
         """From the innermost layer around a block's forward to the outermost."""
-        layout, config, sequences = self._layout, self._config, None
+        layout, config, pipeline = self._layout, self._config, self._pipeline if placed else None
         if config.compile:
-            compiling.compile_blocks(model, found, str(config.compile))
-        if found and layout.context.size > 1:
-            sequences = context.Sequences(found, layout.context, is_mixed=config.mixed_precision != "no")
+            compiling.compile_blocks(model, found, str(config.compile), may_be_whole=not pipeline)
+        if pipeline:
+            pipeline.catch_inside(model)
+        runs = stages.by_stage(model, found, placed) if layout.context.size > 1 else []
+        sequences = [context.Sequences(run, layout, is_mixed=config.mixed_precision != "no") for run in runs]
         for block in found.values() if config.activation_checkpointing else ():
             recomputing.Recomputed(block)
         if self.shards:
             units = sharding.shard(model, found, layout, config.cpu_offload, self._gradients.listener)
             self._gradients.checks += (unit.check_summed for unit in units)
-        if sequences:
-            sequences.attach(model)
+        for each in sequences:
+            each.attach(model)
         if self.shards or has_plan:
             model.register_forward_hook(guards.forbid_second_derivatives)
         if sequences or has_plan:
             model.register_forward_pre_hook(tensor.SameInputs(layout.peers), prepend=True, with_kwargs=True)
+        if pipeline:
+            pipeline.attach(model, placed)
 
     def _blocks(self, model: nn.Module) -> dict[str, nn.Module]:
         config = self._config
@@ -128,10 +166,10 @@ class Transforms:
 
 def move(model: nn.Module, device: torch.device) -> None:
     tensors = [*model.parameters(), *model.buffers()]
-    if not any(map(sharded.is_sharded, tensors)):
+    if not any(map(sharded.is_split, tensors)):
         if device.type != "cpu" or not all(each.is_cpu for each in model.parameters()):
             model.to(device)
         return
     for each in tensors:  # `model.to` would also move the shards that are offloaded
-        if not sharded.is_sharded(each):
+        if not sharded.is_split(each):
             each.data = each.data.to(device)

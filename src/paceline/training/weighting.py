@@ -58,6 +58,11 @@ class Decision(NamedTuple):
     samples: float
     is_loop_over_samples: bool
 
+    @property
+    def totals(self) -> dict[int, float]:
+        """For each group, the count of its first term."""
+        return {weight.group: weight.total for weight in reversed(self.weights)}
+
 
 def loop_in_doubt() -> PacelineError:
     return PacelineError(
