@@ -16,7 +16,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-examples .venv-peer/has-accelerate
+bench: .venv/has-dev .venv-peer/has-accelerate
 	$(BIN)/python benchmarks/run.py --peer .venv-peer/bin/python $(ARGS)
 
 exits: .venv/has-examples

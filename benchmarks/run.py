@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from layout_worker import LLAMAS
+from layout_worker import LAYOUTS, LLAMAS
 from start import bench_start
 from workloads import STATES, WORKLOADS
 
@@ -90,8 +90,11 @@ def bench_all_reduce(options, paceline):
 def bench_layouts(options, paceline):
     print("| Model | Layout | By hand on gloo | Paceline | Speed-up | Memory by hand | Paceline's memory |")
     print("|---|---|---|---|---|---|---|")
-    for name, layout in itertools.product(LLAMAS, ("shard", "tensor")):
-        launchers = {"torch": torchrun(options), "paceline": [*paceline[:-1], f"--{layout}={options.processes}", "-n"]}
+    for name, layout in itertools.product(LLAMAS, options.layouts):
+        flag = "--zero_stage=3" if layout == "zero3" else f"--{layout}={options.processes}"
+        # The peer's environment has no DeepSpeed.
+        by_hand = [sys.executable, *torchrun(options)[1:]]
+        launchers = {"torch": by_hand, "paceline": [*paceline[:-1], flag, "-n"]}
         pairs = [
             [
                 run_job(launcher, "layout_worker.py", library, layout, name, processes=options.processes)
@@ -153,6 +156,7 @@ def main():
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument("--folder", default=".", help="a folder on the disk that checkpoints are timed on")
     benches = {"step": bench_steps, "all_reduce": bench_all_reduce, "checkpoint": bench_checkpoints}

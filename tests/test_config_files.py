@@ -101,7 +101,7 @@ def test_files_that_ask_for_nothing(tmp_path, content):
         ("tpu_use_cluster: true", "tpu_use_cluster on line 1 .* asks for a TPU"),
         ("compute_environment: AMAZON_SAGEMAKER", "asks for Amazon SageMaker"),
         ("distributed_type: MEGATRON_LM", "asks for Megatron-LM"),
-        ("distributed_type: DEEPSPEED", "asks for DeepSpeed"),
+        ("deepspeed_config:\n  deepspeed_hostfile: hosts", "asks for a part of DeepSpeed"),
         ("parallelism_config:\n  parallelism_config_sp_size: 2", "sequence parallelism"),
         ("dynamo_config:\n  mode: max-autotune", "call torch.compile"),
     ],

@@ -28,7 +28,7 @@ from support import (
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import Accelerator, Parallelism, init_empty_weights, notebook_launcher, set_seed
+from paceline import Accelerator, DeepSpeed, Parallelism, init_empty_weights, notebook_launcher, set_seed
 
 pytestmark = pytest.mark.gpu
 PROCESSES = pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.gpu(count=2))])
@@ -210,9 +210,28 @@ def on_cpu(results):
 
 
 @pytest.mark.gpu(count=2)
-@pytest.mark.parametrize("layout", ["shard", "tensor", "context"])
+@pytest.mark.parametrize("layout", ["shard", "tensor", "context", "pipeline"])
 def test_split_llama_matches_plain_pytorch(layout):
     assert_all_close(on_cpu(in_layout(layout, train, Llama, plan=None)), expected(train, Llama), 1e-5)
+
+
+@pytest.mark.gpu(count=2)
+@pytest.mark.parametrize("schedule", ["gpipe", "interleaved"])
+def test_pipeline_schedules(schedule):
+    def script(accelerator):
+        return train(accelerator, Tower, Tower(depth=4))
+
+    assert_all_close(on_cpu(in_layout("pipeline", script, details={"schedule": schedule})), expected(script), 1e-7)
+
+
+@PROCESSES
+@pytest.mark.parametrize("settings", [{"zero_stage": 2}, {"zero_stage": 3, "offload_optimizer_device": "cpu"}])
+def test_deepspeed(processes, settings):
+    def script(accelerator):
+        return train(accelerator, Llama, Llama().float())
+
+    pytest.importorskip("deepspeed")
+    assert_all_close(on_cpu(on(processes, script, deepspeed=DeepSpeed(**settings))), expected(script), 1e-4)
 
 
 @pytest.mark.gpu(count=2)

@@ -249,6 +249,19 @@ def test_activation_checkpointing_keeps_less_under_other_patches(degrees):
     assert on(2, script, activation_checkpointing=True, **options)[0] < on(2, script, **options)[0] / 3
 
 
+@pytest.mark.parametrize("layout", ["shard", "shard x tensor"])
+def test_initialising_after_prepare(layout):
+    def script(accelerator):
+        model = accelerator.prepare(Tower())
+        torch.manual_seed(1)
+        model.blocks[0].up.reset_parameters()
+        nn.init.trunc_normal_(model.blocks[1].down.weight)
+        model.head.weight.data.normal_(0, 0.1)
+        return dict(accelerator.get_state_dict(model))
+
+    assert_all_close(in_layout(layout, script), expected(script))
+
+
 def test_a_plan_of_torchs_own_styles():
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 

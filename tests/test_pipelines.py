@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from layouts import WITH_PIPELINE, Block, Llama, Tower, expected, in_layout, train
 from support import assert_all_close, assert_refused, on, squared_error
 from torch import nn, optim
+from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import DataLoader, TensorDataset
 
 from paceline import Parallelism
@@ -20,6 +21,16 @@ from paceline.tensors.elsewhere import is_elsewhere
 
 PIPELINE = Parallelism(pipeline=2)
 SCHEDULES = ["1f1b", "gpipe", "interleaved"]
+
+
+class Spy(nn.Module):
+    def __init__(self, note):
+        super().__init__()
+        self.note = note
+
+    def forward(self, x):
+        self.note(x)
+        return F.silu(x)
 
 
 def deep(kind):
@@ -45,7 +56,7 @@ def test_with_context(schedule):
     def script(accelerator):
         model, lengths = deep(Llama), set()
         for layer in model.model.layers:
-            layer.mlp.register_forward_pre_hook(lambda _, x: lengths.add(x[0].shape[1] * torch.is_grad_enabled()))
+            layer.mlp.act_fn = Spy(lambda x: lengths.add(x.shape[1] * torch.is_grad_enabled()))
         return train(accelerator, Llama, model), max(lengths)
 
     results, lengths = zip(
@@ -165,6 +176,31 @@ def test_results_and_metrics_are_the_whole_batchs(layout):
     assert_all_close(in_layout(layout, script, plan=None), expected(script), 2e-6)
 
 
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda output, y: 0.01 * output.square().sum() + F.mse_loss(output, y),
+        lambda output, y: output.mean() + F.cross_entropy(output, y.argmax(1), label_smoothing=0.1) + output.sum(),
+        lambda output, y: -0.5 * (output - y).square().sum(),
+        lambda output, y: (output - y.mul_(2)).square().sum() / len(y),
+        lambda output, y: (output * (mask := y > -1)).sum() / mask.sum(),
+        lambda output, y: F.mse_loss(output, y).reshape(1),
+    ],
+)
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+def test_the_loss_that_is_returned_is_the_whole_shares(loss_of, schedule):
+    def script(accelerator):
+        model, (x, y) = accelerator.prepare(Tower(depth=4).float()).double(), Tower.data(16).tensors
+        loss = accelerator.pipeline_step(lambda x, y: loss_of(model(x.div_(2)), y), x, y)
+        return (
+            loss.detach(),
+            accelerator.clip_grad_norm_(model.parameters(), 1),
+            dict(accelerator.get_state_dict(model)),
+        )
+
+    assert_all_close(in_layout("pipeline", script, details={"schedule": schedule}), expected(script))
+
+
 def test_count_and_reduction():
     def script(accelerator):
         model, (tokens, labels) = accelerator.prepare(Llama()), Llama.data(7).tensors
@@ -193,14 +229,13 @@ def test_generate(options, family):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_draws_agree_on_the_stages_and_differ_between_micro_batches_and_steps(schedule):
     def script(accelerator):
-        model = accelerator.prepare(Tower(lambda: [nn.Dropout(0.5)], depth=4))
-        inputs = []
-        model.blocks[0].register_forward_pre_hook(lambda *_: inputs.append(noises[-1]))
-        noises = []
+        model, inputs, noises = Tower(lambda: [nn.Dropout(0.5)], depth=4), [], []
+        model.blocks[0].norm.append(Spy(lambda x: len(x) == 1 and inputs.append(noises[-1])))
+        accelerator.prepare(model)
 
         def step(x):
             noises.append(noise := torch.randn_like(x))
-            return model(x + noise).mean(), noise, model.blocks is None or torch.rand(len(x))
+            return model(x + noise).mean(), noise
 
         drawn = [accelerator.pipeline_step(step, torch.zeros(4, 4).double())[1] for _ in range(2)]
         with torch.no_grad():
@@ -241,11 +276,12 @@ def test_a_teacher_an_average_and_a_frozen_first_stage():
     assert_all_close(in_layout("pipeline x replicate", script), expected(script))
 
 
-def test_batchnorm_in_one_micro_batch():
+@pytest.mark.parametrize("layout", ["pipeline", "pipeline x replicate"])
+def test_batchnorm_in_one_micro_batch(layout):
     def script(accelerator):
         return train(accelerator, Tower, Tower(lambda: [nn.BatchNorm1d(5)]), batch=7)
 
-    assert_all_close(in_layout("pipeline x replicate", script, details={"micro_batches": 1}), expected(script))
+    assert_all_close(in_layout(layout, script, details={"micro_batches": 1}), expected(script))
 
 
 class Skipping(Tower):
@@ -264,8 +300,29 @@ class Skipping(Tower):
 
 class Auxiliary(nn.Module):
     def forward(self, x):
-        self.loss = x.square().mean()
+        self.losses = {"size": x.square().mean(1)}
         return x
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Llama()
+
+    def forward(self, x):
+        return self.inner(x.long().abs(), output_hidden_states=True).hidden_states[1]
+
+
+def hooked():
+    model = Tower()
+    model.blocks[0].up.register_forward_hook(lambda *_: None)
+    return model
+
+
+def continues_without_cache(accelerator):
+    model, tokens = accelerator.prepare(Llama()), torch.ones(2, 3).long()
+    with torch.no_grad():
+        model(tokens, past_key_values=accelerator.pipeline_step(model, tokens).past_key_values)
 
 
 def step_of(model, loss_of=squared_error):
@@ -294,7 +351,19 @@ TOTAL = torch.tensor(4.0)
         (step_of(Tower, lambda m, x, y: m.forward(x).mean()), "model.forward"),
         (step_of(Tower, lambda m, x, y: m(x)), "must return the loss"),
         (step_of(Tower, lambda m, x, y: (m(x).mean(), y.sum())), "a sum or a mean"),
-        (step_of(Tower, lambda m, x, y: m(x).sum() / TOTAL), "the same tensor"),
+        (step_of(Tower, lambda m, x, y: m(x).sum() / TOTAL.clamp(min=1)), "a count of the whole batch"),
+        (step_of(Tower, lambda m, x, y: m(x).sum() / 3), "a count of the whole batch"),
+        (step_of(Tower, lambda m, x, y: m(x).mean() * len(x)), "the size of its micro-batch"),
+        (step_of(Tower, lambda m, x, y: 1 / len(x) * m(x).sum()), "the size of its micro-batch"),
+        (step_of(Tower, lambda m, x, y: (m(x).mean(), y.mean(0))), "a value for each sample"),
+        (step_of(Wrapped), "LlamaForCausalLM runs with output_hidden_states"),
+        (step_of(hooked), "blocks.0.up has a forward hook"),
+        (step_of(lambda: Tower(lambda: [spectral_norm(nn.Linear(5, 5))])), "changes the buffer _u"),
+        (continues_without_cache, "use_cache=False"),
+        (
+            lambda a: torch.save(a.prepare(m := Tower(), optim.SGD(m.parameters()))[1].state_dict(), "/dev/null"),
+            "save_state",
+        ),
         (
             step_of(Tower, lambda m, x, y: m(x).mean() + m.blocks[0].up.weight.norm()),
             "blocks.0.up.weight is on another",

@@ -7,6 +7,7 @@ from paceline.config.errors import PacelineError
 
 if TYPE_CHECKING:
     from paceline.accelerator import Accelerator
+    from paceline.config.deepspeed import DeepSpeed
     from paceline.config.parallelism import Parallelism
     from paceline.launch.notebook import notebook_launcher
     from paceline.local_sgd import LocalSGD
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Accelerator",
+    "DeepSpeed",
     "LocalSGD",
     "PacelineError",
     "Parallelism",
@@ -26,6 +28,7 @@ __all__ = [
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
     "Accelerator": "paceline.accelerator",
+    "DeepSpeed": "paceline.config.deepspeed",
     "LocalSGD": "paceline.local_sgd",
     "Parallelism": "paceline.config.parallelism",
     "init_empty_weights": "paceline.parallel.empty",

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from paceline.checkpoint.background import PendingSave
 from paceline.config import kinds, settings
+from paceline.config.deepspeed import DeepSpeed, adopt
 from paceline.config.errors import PacelineError
 from paceline.config.parallelism import Parallelism
 from paceline.data import gathering
@@ -24,12 +25,14 @@ from paceline.runtime.layout import Layout
 from paceline.runtime.world import join
 from paceline.state import weights
 from paceline.state.checkpoints import Checkpoints
-from paceline.training import clipping, pipelining
+from paceline.training import clipping
 from paceline.training.engine import Engine
 from paceline.training.optimizer import stepper_of
+from paceline.training.pipelining.stepping import pipeline_step
 from paceline.training.prepare import Preparer
 from paceline.tuning.allocator import keep_freed_memory
 from paceline.tuning.pinning import pin, pin_near
+from paceline.zero.running import Zero
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -51,6 +54,7 @@ class Accelerator:
         dispatch_batches: bool | None = None,
         cpu: bool | None = None,
         parallelism: Parallelism | None = None,
+        deepspeed: DeepSpeed | None = None,
         activation_checkpointing: bool | None = None,
         compile: bool | str | None = None,
         gradient_compression: str | None = None,
@@ -65,12 +69,17 @@ class Accelerator:
     ) -> None:
         if not isinstance(parallelism := parallelism or Parallelism(), Parallelism):
             raise PacelineError(f"parallelism is {parallelism!r}, but must be such as Parallelism(shard=2).")
-        self.config = config = settings.resolve(locals() | vars(parallelism))
+        if not isinstance(deepspeed := deepspeed or DeepSpeed(), DeepSpeed):
+            raise PacelineError(f"deepspeed is {deepspeed!r}, but must be such as DeepSpeed(zero_stage=2).")
+        config, json = adopt(settings.resolve(locals() | vars(parallelism) | deepspeed.arguments()), deepspeed.config)
+        self.config = config
         self._world, self.device = join(config)
         self._layout = Layout(self._world, self.device, config)
         self._team = self._layout.data
         self._loops = Loops(self._team.rank)
-        self._engine = Engine(self._layout, self._loops, config)
+        self._engine = Engine(
+            self._layout, self._loops, config, Zero(self._layout, config, json) if config.zero_stage else None
+        )
         self._preparer = Preparer(self._engine, config, parallelism.tensor_plan)
         self._checkpoints = Checkpoints(self._engine, self._preparer, self.device, config)
         self._has_announced = config.quiet
@@ -158,7 +167,7 @@ class Accelerator:
         is no backward, and it may return anything. `count` is a function of the micro-batch.
         """
         self._announce()
-        return pipelining.pipeline_step(self._engine, function, batch, count, reduction)  # type: ignore[no-any-return]
+        return pipeline_step(self._engine, function, batch, count, reduction)  # type: ignore[no-any-return]
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
         """One micro-batch. Optimizers step at the end of each window, and on a loader's last batch."""
@@ -371,6 +380,8 @@ class Accelerator:
             ]
             if self._layout.degrees.splits_model:
                 parts.append(self._layout.degrees.describe())
+            if self.config.zero_stage:
+                parts.append(f"DeepSpeed ZeRO-{self.config.zero_stage}")
             if loader is not None:
                 parts.append(loader.describe_batch())
             if self.gradient_accumulation_steps > 1:

@@ -46,18 +46,23 @@ def read(path: Path) -> dict[str, Given]:
     return entries
 
 
-def _parse(path: Path) -> yaml.Node | None:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise PacelineError(f"{path} is larger than the {_MOST_BYTES // 1024} KiB that a config file may have.")
-        text = data.decode(json.detect_encoding(data))
-        root: yaml.Node | None = yaml.compose(text.replace("\t", " "), yaml.SafeLoader)  # JSON is YAML, but for tabs
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise PacelineError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except UnicodeError as error:
         raise PacelineError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
+
+
+def _parse(path: Path) -> yaml.Node | None:
+    text = read_text(path).replace("\t", " ")  # JSON is YAML, but for tabs
+    try:
+        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise PacelineError(f"Line {line} of {path} is not valid YAML or JSON: {error.problem}.") from None

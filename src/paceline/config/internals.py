@@ -1,7 +1,10 @@
 """Every private name of another project that Paceline uses, so that a new release is checked in one place."""
 
+import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import Any, TypeVar
@@ -119,6 +122,10 @@ def inside_backward() -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def inside_transform() -> bool:
@@ -252,3 +259,63 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 def is_torch_clipping(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad"
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Or its scheduler would warn that it had not."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def forget_state_dict_hooks(optimizer: torch.optim.Optimizer) -> None:
+    optimizer._optimizer_state_dict_pre_hooks = OrderedDict()
+    optimizer._optimizer_load_state_dict_pre_hooks = OrderedDict()
+
+
+def spare_deepspeed_its_shared_memory() -> None:
+    """It would compile a transport that only its inference engine uses."""
+    sys.modules["deepspeed.ops"].__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def forget_deepspeed_job(linear: Any) -> None:
+    """A later job in this process must not get its groups, its numbering, or its stand-in for `F.linear`."""
+    nn.functional.linear = linear
+    zero = sys.modules["deepspeed.runtime.zero"]
+    zero.partition_parameters.Init.param_id = 0
+    zero.parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__[0][0] = 0
+    vars(sys.modules["deepspeed.utils.groups"])["_WORLD_GROUP"] = None
+    vars(sys.modules["deepspeed.comm.comm"])["cdb"] = None
+
+
+@contextmanager
+def deepspeed_stepping(engine: Any, max_norm: float, factor: float) -> Iterator[None]:
+    """The step multiplies the gradients by `factor`, and then clips them."""
+    zero = engine.optimizer
+    zero.clip_grad, zero.external_loss_scale = max_norm, zero.loss_scale / factor
+    zero.custom_loss_scaler = True
+    try:
+        yield
+    finally:
+        zero.custom_loss_scaler = False
+
+
+def deepspeed_slices(engine: Any) -> tuple[list[list[Tensor]], dict[Tensor, Any]]:
+    """For each parameter group, the flat tensors that this process steps; and the state of each of those."""
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() < 3:
+        return [[each] for each in zero.single_partition_of_fp32_groups], zero.optimizer.state
+    flats: list[list[Tensor]] = [[] for _ in zero.optimizer.param_groups]
+    for number, flat in enumerate(zero.fp32_partitioned_groups_flat):
+        flats[zero.sub_group_to_group_id[number]].append(flat)
+    return flats, zero.optimizer.state
+
+
+def link_deepspeed_state(engine: Any) -> None:
+    """Let its getters and setters find optimizer state that has been replaced."""
+    if engine.zero_optimization_stage() < 3:
+        engine.optimizer._hp_optimizer_states_linked = False
+        if any(engine.optimizer.optimizer.state.values()):
+            engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+
+DEEPSPEED_HOOK_NODE = "PreBackwardFunctionForModuleBackward"
+"""What ZeRO-3 puts on each output of a module, such as a transformers model's loss."""

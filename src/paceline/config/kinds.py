@@ -53,6 +53,13 @@ def _seconds(value: Any, may_be_zero: bool = False) -> float:
     return seconds
 
 
+def _limit(value: Any) -> float:
+    number = 0.0 if word(value) == "none" else float(value)
+    if not number >= 0:
+        raise ValueError
+    return number
+
+
 def _text(value: Any) -> str:
     if not (text := os.fsdecode(value)).strip() or "\0" in text:
         raise ValueError
@@ -111,6 +118,7 @@ PORT = whole_number(0, 65535)
 SPAN = Kind("a number, or a range such as 2:4", _span)
 SECONDS = Kind("a number of seconds, above 0 and at most a year", _seconds)
 PAUSE = Kind("a number of seconds, from 0 to a year", lambda value: _seconds(value, may_be_zero=True))
+LIMIT = Kind("a number, or 0 for none", _limit)
 BYTES = Kind("a size such as 5GB, 500 MiB or a number of bytes", _bytes)
 NAME = Kind("a name", _text)
 PATH = Kind("a path", _text)

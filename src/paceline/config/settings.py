@@ -11,6 +11,7 @@ from paceline.config.kinds import (
     DEVICES,
     HOST,
     INDEX,
+    LIMIT,
     LOCATION,
     NAME,
     NAMES,
@@ -72,6 +73,11 @@ class Config(_Settings):
     compile: str | bool = _setting(False, BACKEND, "compile the blocks: true, or a backend of torch.compile")
     gradient_compression: str = _setting("no", one_of("no", "bf16", "powersgd"), "send less of the gradients")
     powersgd_rank: int = _setting(4, COUNT, "the rank at which powersgd sends each matrix")
+    zero_stage: int = _setting(0, whole_number(0, 3), "train on DeepSpeed, at this ZeRO stage")
+    offload_optimizer_device: str = _setting("none", one_of("none", "cpu"), "where DeepSpeed keeps optimizer state")
+    offload_param_device: str = _setting("none", one_of("none", "cpu"), "where it keeps weights, at stage 3")
+    gradient_clipping: float = _setting(0.0, LIMIT, "the norm that DeepSpeed clips each gradient to")
+    deepspeed_config_file: str | None = _setting(None, PATH, "train on DeepSpeed, with this JSON file")
     transport: str = _setting("auto", one_of("auto", "shm", "gloo"), "how CPU tensors travel")
     timeout: float = _setting(1800.0, SECONDS, "seconds that a process waits for the others")
     quiet: bool = _setting(False, SWITCH, "leave out the lines that say what is running")

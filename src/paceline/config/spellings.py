@@ -35,15 +35,19 @@ _DEGREES = {
     "parallelism_config_cp_size": "context",
     "parallelism_config_tp_size": "tensor",
 }
-_DEEPSPEED = _Feature(
-    "DeepSpeed",
-    ["use_deepspeed"],
-    _names(
-        """zero_stage offload_optimizer_device offload_param_device offload_optimizer_nvme_path
-        offload_param_nvme_path gradient_clipping zero3_init_flag zero3_save_16bit_model"""
+# In a file's section these mean nothing until DeepSpeed is on.
+_ZERO = {
+    f"deepspeed_config.{name}": name
+    for name in _names(
+        """zero_stage offload_optimizer_device offload_param_device gradient_clipping deepspeed_config_file
+        gradient_accumulation_steps"""
     )
-    + _names("config_file hostfile exclusion_filter inclusion_filter multinode_launcher", "deepspeed_")
-    + ["deepspeed_moe_layer_cls_names"],
+}
+_ZERO_METHODS = _names("zero3_init_flag zero3_save_16bit_model deepspeed_multinode_launcher")
+_DEEPSPEED = _Feature(
+    "a part of DeepSpeed",
+    _names("hostfile exclusion_filter inclusion_filter moe_layer_cls_names", "deepspeed_"),
+    _names("offload_optimizer_nvme_path offload_param_nvme_path"),
 )
 _SEQUENCES = _Feature(
     "DeepSpeed's sequence parallelism",
@@ -157,7 +161,7 @@ def _section(feature: _Feature, prefix: str = "", others: Iterable[str] = ()) ->
 
 SECTIONS = {
     "fsdp_config": _section(_FSDP_EXTRAS, "fsdp_", _FSDP),
-    "deepspeed_config": _section(_DEEPSPEED) | {"gradient_accumulation_steps": "deepspeed_accumulation_steps"},
+    "deepspeed_config": _section(_DEEPSPEED, "", _ZERO_METHODS) | {key: name for name, key in _ZERO.items()},
     "parallelism_config": _section(_SEQUENCES, "parallelism_config_", _DEGREES),
     "dynamo_config": _section(_DYNAMO, "dynamo_", ["dynamo_backend", "dynamo_use_regional_compilation"]),
     "fp8_config": _section(_FP8, "fp8_"),
@@ -168,8 +172,16 @@ SECTIONS = {
 """For each section of a file, its keys and the flags that they stand for."""
 
 _SECTIONED = {name for section in SECTIONS.values() for name in section.values()} - {"dynamo_backend"}
-FILE_KEYS = [*EVERY_SETTING, *_TRANSLATIONS, *SECTIONS, *_NEEDLESS, *sorted(_FEATURE_OF.keys() - _SECTIONED)]
-FLAGS = ["rdzv_conf", "dynamo_backend", "use_fsdp", *_FSDP, *_DEGREES, *_NEEDLESS, *_FEATURE_OF]
+FILE_KEYS = [
+    *EVERY_SETTING,
+    *_TRANSLATIONS,
+    *SECTIONS,
+    *_NEEDLESS,
+    "use_deepspeed",
+    *sorted(_FEATURE_OF.keys() - _SECTIONED),
+]
+FLAGS = ["rdzv_conf", "dynamo_backend", "use_fsdp", "use_deepspeed", *_FSDP, *_ZERO_METHODS, *_DEGREES]
+FLAGS += [*_NEEDLESS, *_FEATURE_OF]
 """The flags that are Accelerate's alone."""
 
 BARE_FLAGS = _names(
@@ -218,6 +230,19 @@ def with_layouts(file: Layer, flags: Layer) -> tuple[Layer, Layer]:
         return {**(dict(_fsdp_settings(layer)) if uses_fsdp else {}), **degrees, **layer}
 
     return extended(file), extended(flags)
+
+
+def with_deepspeed(file: Layer, flags: Layer) -> Layer:
+    """The file, with what its DeepSpeed section means if either layer turns that on."""
+    switch = {**file, **flags}.get("use_deepspeed")
+    if switch is None or not SWITCH.read(*switch):
+        return file
+    settings = {_ZERO[name]: file[name] for name in file.keys() & _ZERO if word(file[name].value) != "auto"} | dict(
+        file
+    )
+    if not {"zero_stage", "deepspeed_config_file"} & {*settings, *flags}:
+        settings["zero_stage"] = Given(2, switch.source)
+    return settings
 
 
 def _fsdp_settings(layer: Layer) -> Iterator[tuple[str, Given]]:

@@ -114,6 +114,12 @@ class PreparedLoader(DataLoader[Any]):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
+    @property
+    def total_batch_size(self) -> int | None:
+        """That of all processes together."""
+        size = self._batch_size()
+        return size and size * (1 if self._is_global else self._team.size)
+
     def describe_batch(self) -> str:
         size, processes = self._batch_size(), self._team.size
         if size is None:

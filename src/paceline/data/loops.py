@@ -4,14 +4,17 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.data.shares import Layout, Share
 from paceline.tensors import nested
+
+T = TypeVar("T")
 
 _REMEMBERED = 32  # ended loops, so that a script which prepares a loader each epoch does not grow
 
@@ -126,6 +129,13 @@ class Loops:
             if share is not None:
                 return share
         return None
+
+    def copy_of(self, batch: T) -> T:
+        """One that may be changed in place, and still belongs to its share."""
+        share, copy = self.origin(batch), nested.map_tensors(Tensor.clone, batch)
+        for tensor in nested.tensors(copy) if share else ():
+            self._origins[tensor] = share
+        return copy  # type: ignore[no-any-return]
 
     def note_forward(self, inputs: Any, with_gradients: bool) -> None:
         # Inputs name their batch even if the script read ahead of it, or kept it past the loop.

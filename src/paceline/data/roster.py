@@ -26,6 +26,9 @@ class Roster:
     def __contains__(self, loader: object) -> bool:
         return any(each is loader for each in self._loaders.values())
 
+    def batch_sizes(self) -> list[int]:
+        return [size for loader in self._loaders.values() if (size := loader.total_batch_size)]
+
     def add(self, loader: PreparedLoader) -> None:
         """A loader that is prepared after `load_state` takes the place of one that is just like it."""
         self._loaders[next(self._numbers)] = loader

@@ -63,7 +63,7 @@ def choose(flags: Layer, config_file: str | None = None) -> Choices:
     path = files.named_path(config_file) or _default_file(flags)
     file = _one_device(spellings.from_file(files.read(path))) if path else {}
     spellings.refuse_what_is_lacking(file, flags)
-    file, flags = spellings.with_layouts(file, flags)
+    file, flags = spellings.with_layouts(spellings.with_deepspeed(file, flags), flags)
     if environment.read_variable(_VISIBLE):  # a variable beats the file, whatever its name
         file = {name: given for name, given in file.items() if name != "gpu_ids"}
     if threads := environment.read_variable("OMP_NUM_THREADS"):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from paceline.config import internals
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
+from paceline.tensors.fingerprint import fingerprint
 
 
 class Buffers:
@@ -31,6 +32,12 @@ class Buffers:
 
     def moved(self) -> list[int]:
         return [number for number in range(len(self._places)) if self._has_moved(number)]
+
+    def fingerprints(self) -> list[int]:
+        return [fingerprint(self._state(number)[0]) for number in range(len(self._places))]
+
+    def name(self, number: int) -> str:
+        return "{1} of a {0.__class__.__name__}".format(*self._places[number])
 
     def make_equal(self, call: str) -> None:
         self.equalise(self._team.exchange(call, self.moved()))

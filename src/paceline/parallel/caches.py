@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from paceline.config.errors import PacelineError
 from paceline.tensors import nested
 
 
@@ -31,11 +32,16 @@ def is_cache(value: Any) -> bool:
 
 
 class Mark:
-    """Where a cache was, in a value that is sent to a process with a cache of its own."""
+    """Where a cache was, in a value that is sent to a process with a cache of its own, or that can have none."""
+
+    REFUSAL = "A pipeline keeps only a plain cache, in a plain call, and none if interleaved. Pass use_cache=False."
+
+    def get_seq_length(self, *_: object) -> int:
+        raise PacelineError(self.REFUSAL)
 
 
 def replaced(value: Any, new: Any) -> Any:
-    return nested.map_leaves(lambda leaf: new if is_cache(leaf) or isinstance(leaf, Mark) else leaf, value)
+    return nested.map_leaves(lambda leaf: new if is_cache(leaf) else leaf, value)
 
 
 def is_simple(cache: Any) -> bool:
@@ -45,7 +51,7 @@ def is_simple(cache: Any) -> bool:
 
 def lengths(cache: Any) -> dict[int, tuple[int, int, str]]:
     """The batch size, length and kind of device of each layer that has been filled."""
-    layers = enumerate(cache.layers if cache is not None else ())
+    layers = enumerate(getattr(cache, "layers", ()))
     return {
         number: (len(layer.keys), int(layer.get_seq_length()), layer.keys.device.type)
         for number, layer in layers

@@ -136,7 +136,7 @@ class Gradients:
             parameter.grad = None
         fresh: dict[int, Tensor] = {}
         try:
-            with self._listening(lambda _: None):
+            with self.listening(lambda _: None):
                 yield fresh
         finally:
             for number, (parameter, gradient) in enumerate(zip(self.parameters, before, strict=True)):
@@ -168,7 +168,7 @@ class Gradients:
         if send_early and self._can_overlap:
             self._overlap = Overlap(self._team, self.parameters, self._plan)
         try:
-            with self._listening(self._note_gradient):
+            with self.listening(self._note_gradient):
                 yield
         except BaseException:
             self._overlap = None
@@ -248,7 +248,7 @@ class Gradients:
             self._overlap.note(number)
 
     @contextmanager
-    def _listening(self, on_gradient: Callable[[int], None]) -> Iterator[None]:
+    def listening(self, on_gradient: Callable[[int], None]) -> Iterator[None]:
         before, self.listener.on_gradient = self.listener.on_gradient, on_gradient
         try:
             yield

@@ -1,6 +1,6 @@
 """What a split model cannot do. Left alone, torch would get each of these wrong in silence, or crash."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -101,7 +101,10 @@ def forbid_second_derivatives(_: nn.Module, __: Any, output: Any) -> None:
 
 @cache
 def mend_dtensor() -> None:
-    """torch ignores `tensor.data = new`, and gives a process's own part as the `item` of a sum yet to be taken."""
+    """torch ignores `tensor.data = new`, and gives a process's own part as the `item` of a sum yet to be taken.
+
+    On the CPU it also draws the same random values for every part.
+    """
     from torch.distributed.tensor import DTensor
 
     def assign(tensor: Any, new: Tensor) -> None:
@@ -114,7 +117,16 @@ def mend_dtensor() -> None:
             sharded.require_whole(tensor)
         return Tensor.item(tensor)
 
+    def drawing(name: str) -> Callable[..., Tensor]:
+        def draw(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            whole = getattr(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), name)(*args, **kwargs)
+            sharded.local(tensor).copy_(sharded.part_of(whole, tensor))
+            return tensor
+
+        return draw
+
     methods = {
+        **{name: drawing(name) for name in ("normal_", "uniform_", "bernoulli_")},
         "data": property(vars(Tensor.__base__)["data"].__get__, assign),
         "item": item,
         "__float__": lambda each: float(item(each)),

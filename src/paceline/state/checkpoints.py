@@ -117,7 +117,7 @@ class Checkpoints:
 
     def _load(self, folder: Folder, skip: list[str]) -> str:
         engine = self._run.engine
-        is_whole = not engine.layout.degrees.splits_model
+        is_whole = not (engine.layout.degrees.splits_model or engine.zero)
         needed = "optimizers" if engine.optimizers and "optimizers" not in skip and is_whole else None
         with torch.inference_mode(False), opened(self._world, folder, self._device, needed) as saved:
             restore = Restore(self._run, saved, skip)

@@ -65,6 +65,11 @@ def plan_load(engine: Engine, names: dict[int, str], saved: Saved) -> Callable[[
     gradients, ledger = engine.gradients, engine.ledger
 
     found = _find(engine, names, saved)
+    entries = (entry for sides in found.values() for entry in chain(*sides))
+    if engine.zero:
+        if window["position"] or any(value is not None for entry in entries for value in entry.values()):
+            raise PacelineError("It has gradients, which DeepSpeed cannot take. Pass skip=['gradients'] to drop them.")
+        found = {}
 
     def load() -> None:
         for number, (common, parts) in found.items():

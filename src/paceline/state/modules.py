@@ -11,6 +11,7 @@ from paceline.checkpoint.shards import Parts
 from paceline.config.errors import PacelineError
 from paceline.tensors import sharded
 from paceline.tensors.weights import memory_key
+from paceline.zero.holding import Held, holder_of
 
 _SHOWN = 3
 _EXTRA = "_extra_state"
@@ -21,13 +22,32 @@ def plain_name(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
+def live_state(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict()
+    if holder := holder_of(module):
+        holder.stand_in(state)
+    return state
+
+
+def load_filled(module: nn.Module, live: dict[str, Any]) -> None:
+    """For the module's hooks, and for state that it hands out as a copy. No tensor is copied onto itself."""
+    held = [key for key, value in live.items() if isinstance(value, Held)]
+    for key in held:
+        del live[key]
+    module.load_state_dict(live, strict=not held)
+
+
+def fill(live: Tensor, stored: Parts) -> None:
+    live.fill(stored.whole()) if isinstance(live, Held) else stored.copy_into(live)
+
+
 def weights_of(module: nn.Module) -> dict[str, Any]:
-    return {plain_name(key): value for key, value in module.state_dict().items()}
+    return {plain_name(key): value for key, value in live_state(module).items()}
 
 
 def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_once: bool) -> Callable[[], None]:
     """Check that `saved` fits the module, and return what loads it."""
-    live = module.state_dict()
+    live = live_state(module)
     tensors = {plain_name(key): value for key, value in live.items() if isinstance(value, Tensor)}
     saved = {plain_name(key): value for key, value in saved.items()}
     for names in tied(tensors):
@@ -52,12 +72,12 @@ def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_on
             name = plain_name(key)
             stored = saved[name]
             if sharded.is_split(value):
-                stored.copy_into(value)
+                fill(value, stored)
                 continue
             live[key] = stored.whole() if isinstance(stored, Parts) else stored
             if name in unsized and name in tensors and value.shape != stored.shape:
                 module.get_buffer(unsized[name]).resize_(stored.shape)
-        module.load_state_dict(live)
+        load_filled(module, live)
 
     return load
 

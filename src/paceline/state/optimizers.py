@@ -1,6 +1,5 @@
 """The state of optimizers and schedulers."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +20,7 @@ def read_state(optimizer: Optimizer, saved: Saved, number: int) -> dict[str, Any
         return saved.state("shared", "optimizers", number, on_cpu=True)  # type: ignore[no-any-return]
     state = dict(saved.unread("shared", "optimizers", number))
     keys = (key for group in state["param_groups"] for key in group["params"])
-    owners = dict(zip(keys, parameters, strict=False))  # a difference is refused by `plan_load`
+    owners = dict(zip(keys, parameters, strict=False))  # a difference is refused by `require_fit`
     by_parameter = {
         key: read_like(value, owners.get(key))
         for key, value in state.pop("state").items()
@@ -30,14 +29,13 @@ def read_state(optimizer: Optimizer, saved: Saved, number: int) -> dict[str, Any
     return {**read_like(state, None), "state": by_parameter}
 
 
-def plan_load(
+def require_fit(
     optimizer: Optimizer, state: dict[str, Any], names: list[str], saved_names: list[str] | None, what: str
-) -> Callable[[], None]:
-    """Check that `state` is that of the same parameters, and return what loads it."""
-    parameters = parameters_of(optimizer)
+) -> None:
+    """Check that `state` is that of the same parameters."""
     groups = state.get("param_groups")
     if groups is None:  # a wrapper with a layout of its own
-        return lambda: optimizer.load_state_dict(state)
+        return
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (optimizer.param_groups, groups))
     if sizes != saved_sizes:
         raise PacelineError(
@@ -51,20 +49,19 @@ def plan_load(
             )
     if saved_names is None and (lacking := optimizer.defaults.keys() - groups[0].keys()) & {"betas", "momentum", "eps"}:
         raise PacelineError(f"{what} is of another kind than the checkpoint's, which has no {min(lacking)}.")
-    keys = [key for group in groups for key in group["params"]]
 
-    def load() -> None:
-        if type(optimizer).__module__.startswith("torch.optim."):
-            optimizer.state.clear()  # or the device would have to hold both
-        optimizer.load_state_dict(state)
-        # torch casts all state to its parameter's dtype, which would round fp32 moments of bf16 weights.
-        for key, parameter in zip(keys, parameters, strict=True):
-            for name, value in state["state"].get(key, {}).items():
-                loaded = optimizer.state[parameter].get(name)
-                if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
-                    optimizer.state[parameter][name] = value.to(loaded.device)
 
-    return load
+def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    if type(optimizer).__module__.startswith("torch.optim."):
+        optimizer.state.clear()  # or the device would have to hold both
+    optimizer.load_state_dict(state)
+    # torch casts all state to its parameter's dtype, which would round fp32 moments of bf16 weights.
+    keys = (key for group in state.get("param_groups", ()) for key in group["params"])
+    for key, parameter in zip(keys, parameters_of(optimizer), strict=False):
+        for name, value in state["state"].get(key, {}).items():
+            loaded = optimizer.state[parameter].get(name)
+            if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
+                optimizer.state[parameter][name] = value.to(loaded.device)
 
 
 def scheduler_state(scheduler: Any) -> dict[str, Any]:

@@ -53,6 +53,8 @@ class Restore:
             warnings.warn(note, stacklevel=5)
 
     def _plan(self) -> None:
+        if self._engine.zero:
+            self._engine.zero.require_idle("load_state")
         kinds, members = self._saved.state("shared", "kinds"), self._members
         # What is a process's own goes with its share of the batch, however many processes work on that.
         theirs, layout = self._saved.state("shared", "data_ranks"), self._engine.layout
@@ -89,13 +91,21 @@ class Restore:
 
     def _plan_optimizers(self) -> None:
         saved, scaler = self._saved, self._engine.scaler
+        holder = self._engine.zero and self._engine.zero.holder
         for number, optimizer in enumerate(self._engine.optimizers):
-            state = optimizers.read_state(optimizer, saved, number)
+            state = (
+                saved.unread("shared", "optimizers", number)
+                if holder
+                else optimizers.read_state(optimizer, saved, number)
+            )
             saved_names = saved.state("shared", "optimized", number)
             names = optimized_names(optimizer, self._names)
-            self._steps.append(optimizers.plan_load(optimizer, state, names, saved_names, f"Optimizer {number}"))
-        if scaler is not None and (scale := saved.state("shared", "scaler")):
-            self._steps.append(partial(scaler.load_state_dict, scale))
+            optimizers.require_fit(optimizer, state, names, saved_names, f"Optimizer {number}")
+            read = partial(read_like, like=None)
+            self._steps.append(holder.plan_load(state, read) if holder else partial(optimizers.load, optimizer, state))
+        load_scale = holder.load_scale if holder else scaler and scaler.load_state_dict
+        if load_scale and (scale := saved.state("shared", "scaler")):
+            self._steps.append(partial(load_scale, scale))
 
     def _plan_schedulers(self) -> None:
         for number, scheduler in enumerate(self._run.preparer.schedulers):

@@ -55,6 +55,9 @@ class Run:
     def collect(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The state that all processes have alike, and this one's own. Tensors are not copied."""
         engine, world = self.engine, self.engine.world
+        holder = engine.zero and engine.zero.holder
+        if engine.zero:
+            engine.zero.require_idle("save_state")
         engine.buffers.make_equal("save_state")
         engine.reunite()
         names, bare = self.parameter_names()
@@ -67,10 +70,12 @@ class Run:
                 require_filled(model)
             shared["models"] = list(map(modules.weights_of, self.preparer.models))
             shared["parameters"] = bare
-            shared["optimizers"] = [each.state_dict() for each in engine.optimizers]
+            shared["optimizers"] = [
+                holder.optimizer_state() if holder else each.state_dict() for each in engine.optimizers
+            ]
             shared["optimized"] = [optimized_names(each, names) for each in engine.optimizers]
             shared["schedulers"] = list(map(optimizers.scheduler_state, self.preparer.schedulers))
-            shared["scaler"] = engine.scaler and engine.scaler.state_dict()
+            shared["scaler"] = holder.scale_state() if holder else engine.scaler and engine.scaler.state_dict()
             shared["window"] = gradients.window_state(engine)
             shared["objects"] = list(map(state_of, self.objects))
             own["gradients"], of_shards = gradients.own_gradients(engine, names)
@@ -92,6 +97,8 @@ class Run:
                     f"Registered object {at} has tensors of a split model, and also state that differs between the "
                     "processes. Register the two as separate objects. In a pipeline, prepare a copy of the model."
                 )
+        if holder:
+            shared["models"], shared["optimizers"] = holder.gathered((shared["models"], shared["optimizers"]))
         if engine.pipeline:
             shared["gradients"] = with_other_stages(engine.pipeline.team, shared["gradients"])
             for state in shared["optimizers"]:
@@ -121,4 +128,4 @@ def state_of(member: Any) -> Any:
 
 
 def optimized_names(optimizer: Any, names: dict[int, str]) -> list[str]:
-    return [f"{names[id(each)]} {tuple(each.shape)}" for each in parameters_of(optimizer)]
+    return [f"{names[id(each)]} {tuple(getattr(each, 'ds_shape', each.shape))}" for each in parameters_of(optimizer)]

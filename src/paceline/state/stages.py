@@ -14,8 +14,7 @@ K = TypeVar("K", int, str)
 
 def with_other_stages(team: Team, own: dict[K, Any]) -> dict[K, Any]:
     """Add the entries that only other stages have, with stand-ins for their tensors."""
-    if team.size == 1:
-        return own
+    own = {key: entry for key, entry in own.items() if not any(map(elsewhere.is_elsewhere, nested.tensors(entry)))}
     outlines = {id(each): elsewhere.outline(each) for each in nested.tensors(own)}  # one tensor may be in two places
     merged: dict[K, Any] = {}
     for side in team.exchange("save_state", nested.map_tensors(lambda each: outlines[id(each)], own)):

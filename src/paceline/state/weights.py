@@ -19,12 +19,16 @@ from paceline.state.stages import from_stage
 from paceline.tensors import sharded
 from paceline.tensors.elsewhere import is_elsewhere, is_staged
 from paceline.tensors.fingerprint import fingerprint
+from paceline.zero.holding import holder_of
 
 
 def whole_state(layout: Layout, model: nn.Module, call: str, keeps: bool = True) -> dict[str, Any]:
     """The model's `state_dict`, with each split tensor gathered on the CPU. Without `keeps`, it only takes part."""
     require_filled(model)
-    state = model.state_dict()
+    state = modules.live_state(model)
+    if holder := holder_of(model):
+        layout.world.exchange(f"{call} of a model that DeepSpeed holds", None)
+        return holder.gathered(state, keeps)  # type: ignore[no-any-return]
     if not any(sharded.is_sharded(each) or is_staged(each) for each in (*state.values(), *model.parameters())):
         return state
     layout.world.exchange(f"{call} of a split model", None)
@@ -57,13 +61,12 @@ def load_weights(world: World, model: nn.Module, path: object) -> None:
 
     @failing_as("The model's weights were loaded only in part")
     def load() -> None:
-        live = model.state_dict()
+        live = modules.live_state(model)
         targets = {modules.plain_name(name): each for name, each in live.items()}
         for name, tensor in importing.read_tensors(files):
             if name in targets:
-                as_parts(tensor).copy_into(targets[name])
-        # For the model's hooks, and for state that it hands out as a copy. No tensor is copied onto itself.
-        model.load_state_dict(live)
+                modules.fill(targets[name], as_parts(tensor))
+        modules.load_filled(model, live)
 
     require_same("the path of load_model", world.exchange_result("load_model", check), "Pass the same on all.")
     world.exchange_result("load_model", load)

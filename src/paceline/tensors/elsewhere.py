@@ -1,4 +1,4 @@
-"""Stand-ins for tensors whose values are on another stage of a pipeline.
+"""Stand-ins for tensors whose values are on other processes, such as another stage of a pipeline.
 
 They have a shape, a dtype and a device, but no memory. What is computed from one is a stand-in too, and reading it is
 an error. So a model's own code can run on every stage, and can never go on with values that are not there.
@@ -22,9 +22,9 @@ class Elsewhere(Tensor):
     origin: str
     """What it is, or was computed from."""
 
-    ADVICE = (
-        "A block's weights can be used only in its own forward. Read them with accelerator.get_state_dict; for a "
-        "penalty on them, use the optimizer's weight_decay."
+    REFUSAL = (
+        "is on another stage of the pipeline. A block's weights can be used only in its own forward. Read them with "
+        "accelerator.get_state_dict or save_state; for a penalty on them, use the optimizer's weight_decay."
     )
     __torch_function__ = internals.NO_TORCH_FUNCTION
 
@@ -58,7 +58,7 @@ class Elsewhere(Tensor):
         return operator.startswith("new_")
 
     def refusal(self) -> PacelineError:
-        return PacelineError(f"{self.origin} is on another stage of the pipeline. {self.ADVICE}")
+        return PacelineError(f"{self.origin} {self.REFUSAL}")
 
     def _refuse(self, *_: object, **__: object) -> Any:
         raise self.refusal()
@@ -67,6 +67,16 @@ class Elsewhere(Tensor):
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"Elsewhere({self.origin}, {self.dtype} {tuple(self.shape)})"
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """As `model.half()` does."""
+        self.like = _form(value)
+        vars(Tensor.__base__)["data"].__set__(self, type(self)(self.like, self.device, self.origin))
 
     @property
     def grad(self) -> None:
@@ -85,9 +95,9 @@ class Awaited(Elsewhere):
 
     value: Tensor | None = None
 
-    ADVICE = (
-        "Only the arguments of a stage's first block are passed on to it. Choose blocks and split_points so that "
-        "nothing else crosses between stages, such as a skip connection or each block's hidden state."
+    REFUSAL = (
+        "is on another stage of the pipeline. Only the arguments of a stage's first block are passed on to it. Choose "
+        "blocks and split_points so that nothing else crosses between stages, such as a skip connection."
     )
 
     @classmethod

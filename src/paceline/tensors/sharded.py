@@ -56,6 +56,11 @@ def offset(tensor: Any) -> tuple[int, ...]:
     return tuple(starts)
 
 
+def part_of(whole: Tensor, live: Any) -> Tensor:
+    """What this process would have of `whole`, were it spread as `live` is."""
+    return whole[tuple(slice(at, at + length) for at, length in zip(offset(live), local(live).shape, strict=True))]
+
+
 def part_count(tensor: Any) -> int:
     """Into how many different parts it is cut."""
     if not is_sharded(tensor):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from paceline.accelerator import Accelerator
+from paceline.config.deepspeed import DeepSpeed
 from paceline.config.parallelism import Parallelism
 from paceline.config.placement import read_placement
 
@@ -96,6 +97,7 @@ def main() -> None:
         split_batches=True,
         quiet=True,
         parallelism=whole,
+        deepspeed=DeepSpeed(zero_stage=0),
         activation_checkpointing=False,
         compile=False,
         gradient_compression="no",

@@ -20,6 +20,8 @@ _DOT_LENGTH = 2**22  # a dot product adds up in fp32, so its error grows with it
 
 def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float) -> Tensor:
     final = _with_final_gradients(engine, "clip_grad_norm_", parameters, max_norm)
+    if final and engine.zero and engine.zero_window:
+        return engine.zero.clip(final, float(max_norm), norm_type, engine.zero_window.take_factor())
     norm, gradients = total_norm(engine, final, float(norm_type)), list(map(sharded.local, _gradient_values(final)))
     if not norm.is_cpu:  # reading the norm would make the host wait for the device
         internals.scale_each(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
@@ -29,6 +31,8 @@ def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float
 
 
 def clip_value(engine: Engine, parameters: Any, limit: float) -> None:
+    if engine.zero:
+        raise PacelineError("DeepSpeed clips only by the norm. Use clip_grad_norm_.")
     final = _with_final_gradients(engine, "clip_grad_value_", parameters, limit)
     # Clamping would hide an overflow from the step that must be skipped for it.
     if engine.scaler is None or total_norm(engine, final).isfinite():

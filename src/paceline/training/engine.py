@@ -28,23 +28,26 @@ from paceline.training.metrics import Means
 from paceline.training.shards import rebind
 from paceline.training.weighting import Decision, Facts, decide
 from paceline.training.window import Window
+from paceline.training.zero import ZeroWindow
+from paceline.zero.running import Zero
 
 _MOST_PASSES = 8
 
 
 class Engine:
-    def __init__(self, layout: Layout, loops: Loops, config: Config) -> None:
+    def __init__(self, layout: Layout, loops: Loops, config: Config, zero: Zero | None) -> None:
         self.layout, self.world, self.team, self.loops = layout, layout.world, layout.data, loops
         self.gradients = Gradients(self.team, compressor_for(config, layout))
         self.buffers = Buffers(self.team)
         self.audit = Audit(layout, self.gradients.parameters)
         self.pipeline = Pipeline(layout, config) if layout.pipeline.size > 1 else None
         self.means = Means(self.team, loops)
-        self.scaler = LossScaler() if config.mixed_precision == "fp16" else None
+        self.scaler = LossScaler() if config.mixed_precision == "fp16" and not zero else None
         self.optimizers: list[Optimizer] = []
         self.optimized: set[int] = set()
         self.ledger = Ledger(self.gradients, self.optimized)
         self.window = Window(config.gradient_accumulation_steps, self.ledger, loops)
+        self.zero, self.zero_window = zero, zero and ZeroWindow(zero, self.window, self.gradients)
         self.roster = Roster(self.team)
         self.leftovers = Leftovers()
         self.has_gathered_gradients = False
@@ -58,8 +61,8 @@ class Engine:
 
     def set_accumulation_steps(self, steps: int) -> None:
         self.window.steps = steps
-        self.gradients.listener.allows_plain_backward = (
-            steps == 1 and self.scaler is None and not self.gradients.must_sum
+        self.gradients.listener.allows_plain_backward = steps == 1 and not (
+            self.scaler or self.gradients.must_sum or self.zero
         )
 
     @contextmanager
@@ -71,8 +74,10 @@ class Engine:
             self._is_syncing = before
 
     def set_local(self, is_local: bool) -> None:
-        if self.scaler or self.gradients.compressor or self.layout.degrees.splits_model:
-            raise PacelineError("LocalSGD cannot be combined with fp16, gradient compression or a split model.")
+        if self.scaler or self.gradients.compressor or self.zero or self.layout.degrees.splits_model:
+            raise PacelineError(
+                "LocalSGD cannot be combined with fp16, gradient compression, DeepSpeed or a split model."
+            )
         if not self.window.is_closing and self.window.position:
             raise PacelineError("LocalSGD cannot begin or end in the middle of an accumulation window.")
         self.is_local, self.audit.is_on = is_local, not is_local
@@ -89,7 +94,7 @@ class Engine:
         if self.gradients.checks and options["inputs"] is not None:
             raise PacelineError("backward(inputs=...) cannot reach a sharded model. Freeze what is not to be trained.")
         window, call = self.window, self.begin_backward()
-        if not self.gradients.must_sum and not window.has_several:
+        if not (self.gradients.must_sum or window.has_several or self.zero):
             loss = Loss(value, count, reduction, gradient)
             with self.gradients.collecting(send_early=False), self.scaling() as scale:
                 loss.backward([scale], **options)
@@ -107,6 +112,10 @@ class Engine:
         self.require_same_place(places)
         decision = self.decide(list(facts))
         self.means.remember(loss, decision)
+        if self.zero and self.zero_window:
+            self.zero.check_batch(self.roster.batch_sizes, window.steps)
+            self.zero_window.backward(loss, decision, call, self.team.rank, options)
+            return
         self.begin_adding(call, decision)
         if window.is_closing:
             self._backward_into_grad(loss, decision, call, options)

@@ -68,10 +68,6 @@ class Loss:
             facts.append(TermFacts(term.scaling, term.reduction, provenance, twin))
         return Facts(samples, facts)
 
-    def tensor_divisors(self) -> list[Tensor]:
-        """What the terms that are sums are divided by."""
-        return [each for term in self.terms if term.reduction.kind == "sum" for each in term.divisors]
-
     def backward(self, weights: Sequence[float | None], runs_hooks: bool = False, **options: Any) -> None:
         """Differentiate each term times its weight. A term whose weight is None is left for another pass.
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.data.loops import Loop
 from paceline.training.clipping import total_norm
@@ -49,7 +50,14 @@ class Stepper:
         self.was_skipped = False
         engine.note_training()
         if not engine.window.is_closing:
-            engine.put_off_step(parameters)
+            engine.zero.put_off_step() if engine.zero else engine.put_off_step(parameters)
+            return None
+        if engine.zero and engine.zero_window:
+            engine.finalise("optimizer.step()", parameters, always=True)
+            self.was_skipped = not engine.zero.step(engine.zero_window.take_factor())
+            self._skipped_in = engine.loops.running()
+            internals.mark_as_stepped(optimizer)
+            engine.audit.tick()
             return None
         engine.adopt_optimizer_parameters()
         engine.finalise("optimizer.step()", parameters, always=True)
@@ -77,8 +85,8 @@ class Stepper:
     def _with_global_loss(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """An optimizer such as L-BFGS decides by the closure's loss, which must be the same everywhere."""
         engine = self.engine
-        if engine.window.has_several or engine.scaler is not None:
-            raise PacelineError("step(closure) cannot be combined with gradient accumulation or fp16.")
+        if engine.window.has_several or engine.scaler or engine.zero:
+            raise PacelineError("step(closure) cannot be combined with gradient accumulation, fp16 or DeepSpeed.")
 
         def global_loss() -> Any:
             loss = closure()

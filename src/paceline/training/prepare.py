@@ -20,7 +20,7 @@ from paceline.training.engine import Engine
 from paceline.training.forward import ForwardContext, PreparedForward
 from paceline.training.optimizer import Stepper, stepper_of
 from paceline.training.scheduler import PreparedScheduler
-from paceline.training.shards import rebind
+from paceline.training.shards import mark_absent_state, rebind
 from paceline.training.transforms import Transforms, move
 from paceline.tuning import matmul
 
@@ -65,7 +65,7 @@ class Preparer:
         if engine.team is not world:
             Buffers(world).add(model)  # all start from the main process's
         if engine.pipeline:
-            engine.pipeline.watch(model)
+            engine.pipeline.watch.add_model(model)
         if engine.team.size > 1:
             engine.buffers.add(model)
             use_global_statistics(model, engine.team, engine.buffers, self._context)
@@ -82,9 +82,13 @@ class Preparer:
         rebind(optimizer)
         if optimizer.state and self._device.type != "cpu":
             optimizer.load_state_dict(optimizer.state_dict())  # moves the state to its parameters
+        if (zero := self._engine.zero) and optimizer not in self._engine.optimizers:
+            zero.start(optimizer, self.models)
+            self.schedulers += filter(None, [zero.scheduler])
         Stepper(optimizer, self._engine, self._config.tune)
         if optimizer not in self._engine.optimizers:
             self.require_not_missed("optimizers")
+            optimizer.register_state_dict_post_hook(mark_absent_state)
             self._engine.optimizers.append(optimizer)
             self._engine.loops.has_optimizer = True
         self._engine.adopt_optimizer_parameters()
@@ -94,6 +98,8 @@ class Preparer:
         scheduler = scheduler.scheduler if isinstance(scheduler, PreparedScheduler) else scheduler
         if stepper_of(scheduler.optimizer) is None:
             self.optimizer(scheduler.optimizer)
+        if self._engine.zero and self._engine.zero.scheduler:
+            raise PacelineError("Both the script and DeepSpeed's JSON have a scheduler. Remove one.")
         if not any(scheduler is each for each in self.schedulers):
             self.require_not_missed("schedulers")
             self.schedulers.append(scheduler)

@@ -10,13 +10,8 @@ from torch import Tensor, optim
 from paceline.config.errors import PacelineError
 from paceline.tensors import sharded
 from paceline.tensors.elsewhere import is_elsewhere, is_staged
+from paceline.tensors.optimizers import ELEMENTWISE
 from paceline.tensors.replacing import Replaced, current
-
-# Each element's update depends on no other element, so a shard can be stepped as if it were a parameter.
-_ELEMENTWISE = {
-    *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
-    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
-}
 
 
 def rebind(optimizer: optim.Optimizer) -> None:
@@ -39,14 +34,21 @@ def rebind(optimizer: optim.Optimizer) -> None:
         state = optimizer.state.get(parameter, {})
         for name, value in state.items():
             if type(value) is Tensor and value.shape == parameter.shape:
-                ranges = zip(sharded.offset(parameter), sharded.local(parameter).shape, strict=True)
-                state[name] = sharded.spread_like(parameter, value[tuple(slice(at, at + n) for at, n in ranges)])
+                state[name] = sharded.spread_like(parameter, sharded.part_of(value, parameter))
+
+
+def mark_absent_state(optimizer: optim.Optimizer, state: dict[str, Any]) -> None:
+    """A hook on `state_dict`. With stand-ins in it, one stage's part cannot be saved as if it were all."""
+    for group, packed in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
+        for parameter, key in zip(group["params"], packed["params"], strict=False):
+            if is_elsewhere(parameter):
+                state["state"][key] = {"state": parameter.detach()}
 
 
 @contextmanager
 def on_local_parts(optimizer: optim.Optimizer) -> Iterator[None]:
     """For one step, an optimizer sees plain tensors. That opens the fused kernels to it, and costs no dispatch."""
-    if type(optimizer) not in _ELEMENTWISE:
+    if type(optimizer) not in ELEMENTWISE:
         yield
         return
     state, lists = optimizer.state, [group["params"] for group in optimizer.param_groups]

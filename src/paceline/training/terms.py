@@ -17,6 +17,7 @@ _UNCHANGING = {
     "ViewBackward0",
     "UnsafeViewBackward0",
 } | {
+    internals.DEEPSPEED_HOOK_NODE,
     "UnsqueezeBackward0",
     "ExpandBackward0",
     *(f"SqueezeBackward{number}" for number in range(6)),
@@ -76,26 +77,21 @@ class Term(NamedTuple):
     output: int
     scaling: Scaling
     reduction: Reduction
-    divisors: tuple[Tensor, ...]
-    """The tensors behind `scaling.tensor_divisors`."""
 
 
 def read_terms(loss: Tensor, share: int | None) -> list[Term]:
     """`share` is the number of samples that this process ran, if that is known."""
     edge = get_gradient_edge(loss)
-    terms = []
-    waiting: list[tuple[Node, int, Scaling, tuple[Tensor, ...]]] = [(edge.node, edge.output_nr, Scaling(), ())]
+    terms, waiting = [], [(edge.node, edge.output_nr, Scaling())]
     place = 0
     while waiting:
-        node, output, scaling, divisors = waiting.pop()
+        node, output, scaling = waiting.pop()
         place += 1
         operands = _operands(node, scaling, place)
         if operands is None:
-            terms.append(Term(node, output, scaling, _reduction(node, share), divisors))
-            continue
-        if operands and operands[0][2].tensor_divisors != scaling.tensor_divisors:
-            divisors += (saved(node, "other"),)
-        waiting += ((*operand, divisors) for operand in reversed(operands))
+            terms.append(Term(node, output, scaling, _reduction(node, share)))
+        else:
+            waiting += reversed(operands)
     return terms
 
 

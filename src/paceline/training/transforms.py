@@ -126,7 +126,7 @@ class Transforms:
         if config.compile:
             compiling.compile_blocks(model, found, str(config.compile), may_be_whole=not pipeline)
         if pipeline:
-            pipeline.catch_inside(model)
+            pipeline.calls.catch_inside(model)
         runs = stages.by_stage(model, found, placed) if layout.context.size > 1 else []
         sequences = [context.Sequences(run, layout, is_mixed=config.mixed_precision != "no") for run in runs]
         for block in found.values() if config.activation_checkpointing else ():
@@ -141,7 +141,8 @@ class Transforms:
         if sequences or has_plan:
             model.register_forward_pre_hook(tensor.SameInputs(layout.peers), prepend=True, with_kwargs=True)
         if pipeline:
-            pipeline.attach(model, placed)
+            pipeline.calls.attach(model, placed)
+            pipeline.watch.add_blocks(model, placed)
 
     def _blocks(self, model: nn.Module) -> dict[str, nn.Module]:
         config = self._config

@@ -64,6 +64,26 @@ class Decision(NamedTuple):
         return {weight.group: weight.total for weight in reversed(self.weights)}
 
 
+class RunningMean:
+    """Weights micro-batches by their counts. Until the total is known, the first one's stands in for the usual."""
+
+    def __init__(self, group: int, parts: int) -> None:
+        self.group, self._parts = group, parts
+        self._expected = self._total = 0.0
+
+    def add(self, decision: Decision) -> float:
+        """The weight of one more micro-batch."""
+        total = decision.totals.get(self.group, 0.0)
+        self._total += total
+        self._expected = self._expected or total * (1 if self.group == SUMS else self._parts)
+        return total and total / self._expected
+
+    @property
+    def factor(self) -> float:
+        """What the sum of the weighted gradients still needs."""
+        return 1.0 if self.group == SUMS or not self._total else self._expected / self._total
+
+
 def loop_in_doubt() -> PacelineError:
     return PacelineError(
         "The loss averages as many terms as the share has samples, which may or may not be chance. If there is a "

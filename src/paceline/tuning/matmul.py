@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from paceline.config import internals
 from paceline.tensors.patch import ForwardPatch
@@ -45,7 +46,8 @@ class _OneDnnLinear(ForwardPatch):
         self._transposed = _is_transposed_linear(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not torch.compiler.is_compiling():
+        # Reading a parametrized weight computes it, which may move its state.
+        if len(args) == 1 and not torch.compiler.is_compiling() and not is_parametrized(self.module):
             layer: Any = self.module
             input, weight, bias = args[0], layer.weight, layer.bias
             if is_sharded(weight) and is_sharded(input) and not self._transposed:

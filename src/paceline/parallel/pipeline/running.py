@@ -1,36 +1,31 @@
 """Passing micro-batches through the stages of a pipeline."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.parallelism import count_stages
 from paceline.config.settings import Config
 from paceline.parallel import caches
 from paceline.parallel.audit import is_due
-from paceline.parallel.buffers import Buffers
 from paceline.parallel.pipeline import plans
-from paceline.parallel.pipeline.visits import Baton, Draws, HandedOver, Visit
+from paceline.parallel.pipeline.calls import Calls
+from paceline.parallel.pipeline.visits import Baton, Draws, Visit
+from paceline.parallel.pipeline.watching import Watch
 from paceline.runtime import generators
 from paceline.runtime.layout import Layout
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.post import Post
-from paceline.tensors import elsewhere, nested
+from paceline.tensors import nested
 from paceline.tensors.fingerprint import fingerprint_or_none
-from paceline.tensors.patch import ForwardPatch, intercept_calls
 
 _MICRO_BATCHES_A_PROCESS = 4
-_CALL_ONCE = (
-    "pipeline_step's function must call one split model, once. Run any other before it, under torch.no_grad(), and "
-    "pass in its output."
-)
-_COLLECTED = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 class Training(Protocol):
@@ -40,61 +35,60 @@ class Training(Protocol):
         """On the last stage."""
 
 
+class Job(NamedTuple):
+    call: str
+    inputs: Any
+    pieces: Sequence[Callable[[], Any]]
+    """What runs the model on each micro-batch."""
+    is_checked: bool
+    """Whether to make the checks that are too slow for every time."""
+    is_cut: bool = False
+
+
+class Outcome(NamedTuple):
+    results: list[Any]
+    """On the last stage, one for each piece."""
+    drew: bool
+    """Whether any stage drew random numbers."""
+    cache: Any
+
+    def move_on(self) -> None:
+        """A run that drew nothing leaves the stream alone, as a model in one piece does."""
+        if self.drew:
+            generators.advance()
+
+
 class Pipeline:
     def __init__(self, layout: Layout, config: Config) -> None:
         self.team, self.stages = layout.pipeline, count_stages(config)
         self.micro_batches = config.micro_batches or _MICRO_BATCHES_A_PROCESS * self.team.size
-        self.is_last = self.team.rank == self.team.size - 1
-        self.buffers = Buffers(self.team)
+        self.is_last, self.interleaves = self.team.rank == self.team.size - 1, self.stages > self.team.size
+        self.calls, self.watch = Calls(self._call_in_one_piece), Watch(self.team)
         self._schedule, self._streams = config.schedule, layout.world.streams
-        self._post = Post(self.team, layout.device)
-        self._visit: Visit | None = None
-        self._cache: Any = None
-        self._is_cut = False
-        self._runs = 0
-        self._draws = Draws(self._streams.device)
+        self._post, self._draws = Post(self.team, layout.device), Draws(self._streams.device)
+        self._uses: Counter[Any] = Counter()
 
-    def catch_inside(self, model: nn.Module) -> None:
-        """Before anything else wraps the model's forward."""
-        _StageForward(model, self)
+    def is_due(self, function: Any) -> bool:
+        """Counted for each function of the script, so that one which comes late is checked too."""
+        function = getattr(function, "func", function)
+        self._uses[key := (getattr(function, "__code__", type(function)), torch.is_grad_enabled())] += 1
+        return is_due(self._uses[key])
 
-    def attach(self, model: nn.Module, stages: Mapping[str, int]) -> None:
-        """After all else, so that a block which does not run here sets off no hook."""
-        for name, stage in stages.items():
-            intercept_calls(model.get_submodule(name), partial(self._call_block, name, stage))
-        intercept_calls(model, self._call_model)
-
-    def watch(self, model: nn.Module) -> None:
-        """Any prepared model, split or not."""
-        self.buffers.add(model)
-        for name, module in model.named_modules():
-            if isinstance(module, internals.BatchNorm):
-                module.register_forward_pre_hook(partial(self._check_statistics, name))
-
-    def run(
-        self, call: str, inputs: Any, pieces: Sequence[Callable[[], Any]], training: Training | None = None
-    ) -> tuple[list[Any], bool]:
-        """On the last stage, each piece's result; and whether anything drew random numbers."""
-        if self._visit is not None:
-            raise PacelineError("pipeline_step cannot be called inside itself.")
-        self._runs += 1
-        is_checked = is_due(self._runs)
-        own = len(pieces), training is not None, fingerprint_or_none(list(nested.tensors(inputs))) if is_checked else 0
-        advice = "Pass the loader to prepare, and split data by nothing else: the stages of a pipeline share one batch."
-        require_same("the batch", dict(zip(self.team.members, self.team.exchange(call, own), strict=True)), advice)
-        self._is_cut = call == "pipeline_step" and (self.micro_batches > 1 or self.stages > self.team.size)
-        draws, seed = self._draws, generators.torch_mark()
-        draws.were_made = False
+    def run(self, job: Job, training: Training | None = None) -> Outcome:
+        self._begin(job, training is not None)
+        draws, seed, cache = self._draws, generators.torch_mark(), None
         visits: dict[tuple[int, int], tuple[Visit, Any]] = {}
         results: dict[int, Any] = {}
 
         def forward(stage: int, piece: int, baton: Baton) -> Baton | None:
-            visit = Visit(stage, baton, own_seed := generators.derive_seed(seed, piece), draws, is_checked)
-            result = self._forward(visit, partial(draws.under, own_seed, pieces[piece]))
+            nonlocal cache
+            visit = Visit(stage, baton, generators.derive_seed(seed, piece), draws, job.is_checked)
+            with self.calls.serving(visit):
+                result, cache = visit.run(job.pieces[piece], is_last=stage == self.stages - 1)
             visits.update({(stage, piece): (visit, result)} if training else {})
             if stage < self.stages - 1:
                 return visit.baton()
-            results[piece] = nested.map_tensors(Tensor.detach, result)
+            results[piece] = caches.replaced(nested.map_tensors(Tensor.detach, result), caches.Mark())
             return None
 
         def backward(stage: int, piece: int, gradients: list[Tensor | None]) -> list[Tensor | None]:
@@ -107,15 +101,27 @@ class Pipeline:
                     torch.autograd.backward([sent for sent, _ in pairs], [gradient for _, gradient in pairs])
             return [each.grad for each in visit.received]
 
-        plan = plans.actions(self._schedule, self.team.rank, self.team.size, self.stages, len(pieces))
-        failure = self._follow([each for each in plan if training or not each.is_backward], forward, backward)
-        drew = self._settle(call, failure, draws.were_made)
-        return [results[piece] for piece in sorted(results)], drew
+        plan = plans.actions(self._schedule, self.team.rank, self.team.size, self.stages, len(job.pieces))
+        draws.were_made, self.watch.is_cut = False, job.is_cut
+        try:
+            moved = self.watch.follow_buffers(job.is_checked)
+            failure = self._follow([each for each in plan if training or not each.is_backward], forward, backward)
+            drew = self._settle(job.call, failure, moved())
+        finally:
+            self.watch.is_cut = False
+        return Outcome([results[piece] for piece in sorted(results)], drew, cache)
 
-    def move_on(self, drew: bool) -> None:
-        """A run that drew nothing leaves the stream alone, as a model in one piece does."""
-        if drew:
-            generators.advance()
+    def _begin(self, job: Job, trains: bool) -> None:
+        if self.calls.visit is not None:
+            raise PacelineError("pipeline_step cannot be called inside itself.")
+
+        def describe() -> tuple[int, bool, int | None]:
+            self.watch.check_hooks()
+            return len(job.pieces), trains, job.is_checked and fingerprint_or_none(list(nested.tensors(job.inputs)))
+
+        sides = dict(zip(self.team.members, self.team.exchange_result(job.call, describe), strict=True))
+        advice = "Pass the loader to prepare, and split data by nothing else: the stages of a pipeline share one batch."
+        require_same("the batch", sides, advice)
 
     def _follow(self, plan: list[plans.Action], *steps: Callable[[int, int, Any], Any]) -> Exception | None:
         """After a failure it goes on, and sends None for each message, so that no stage waits for ever."""
@@ -136,97 +142,36 @@ class Pipeline:
         self._post.finish()
         return failure
 
-    def _settle(self, call: str, failure: Exception | None, drew: bool) -> bool:
+    def _settle(self, call: str, failure: Exception | None, own_moved: list[int]) -> bool:
+        if failure and "backward through the graph a second time" in str(failure):
+            failure = PacelineError("The function uses a tensor that has a graph from outside. Compute it inside.")
         text = failure and (str(failure) if isinstance(failure, PacelineError) else repr(failure))
-        texts, drawn, moved = zip(*self.team.exchange(call, (text, drew, self.buffers.moved())), strict=True)
+        texts, drawn, moved = zip(*self.team.exchange(call, (text, self._draws.were_made, own_moved)), strict=True)
         if failure:
             raise failure
         for rank, text in zip(self.team.members, texts, strict=True):
             if text:
                 raise PacelineError(f"On process {rank}: {text}")
-        self.buffers.equalise(list(moved))
+        self.watch.share_buffers(list(moved))
         return any(drawn)
-
-    def _forward(self, visit: Visit, function: Callable[[], Any]) -> Any:
-        self._visit = visit
-        try:
-            result = elsewhere.here(function())
-        except HandedOver:
-            return None
-        finally:
-            self._visit, self._cache, visit.cache = None, visit.cache, None
-        if not visit.forwards:
-            raise PacelineError(_CALL_ONCE)
-        if visit.stage < self.stages - 1:
-            raise PacelineError(f"The model's forward ended on stage {visit.stage}, before any block of a later one.")
-        return result
-
-    def _call_block(self, name: str, stage: int, block: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
-        if internals.inside_backward():  # a recomputation
-            return call(*elsewhere.here(args), **elsewhere.here(kwargs))
-        if self._visit is None or not self._visit.depth:
-            raise PacelineError(f"{name} is a part of a pipeline, and can run only in a call of the prepared model.")
-        return self._visit.through_block(name, stage, block, call, args, kwargs)
-
-    def _call_model(self, model: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
-        if (visit := self._visit) is None:
-            return self._call_in_one_piece(model, args, kwargs)
-        if visit.forwards and not visit.depth:
-            raise PacelineError(_CALL_ONCE)
-        for name in _COLLECTED:
-            if kwargs.get(name) or (kwargs.get(name) is None and getattr(getattr(model, "config", None), name, False)):
-                raise PacelineError(f"{name} collects from every block, and no stage of a pipeline has them all.")
-        visit.forwards, visit.depth = visit.forwards + 1, visit.depth + 1
-        try:
-            output = call(*args, **kwargs)
-        finally:
-            visit.depth -= 1
-        if visit.sent is None or visit.depth:
-            return output
-        # Mixed precision has widened them, as it does any output.
-        visit.sent = [hooked.to(each.dtype) for hooked, each in zip(output, visit.sent, strict=True)]
-        raise HandedOver
 
     def _call_in_one_piece(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         """A plain call, as in an evaluation or `generate`. The stages take turns, and all get the output."""
-        trainable = (each.requires_grad for each in (*nested.tensors((args, kwargs)), *model.parameters()))
-        if torch.is_grad_enabled() and any(trainable):
+        if torch.is_grad_enabled() and any(
+            each.requires_grad for each in (*nested.tensors((args, kwargs)), *model.parameters())
+        ):
             raise PacelineError(
                 "A pipeline is trained with accelerator.pipeline_step(function, *batch), in place of the forward and "
                 "backward. To evaluate the model, call it under torch.no_grad()."
             )
-        can_fill = self.stages == self.team.size
-        if any(not (can_fill and caches.is_simple(each)) for each in caches.among(args, kwargs)):
-            raise PacelineError("A pipeline takes only a plain cache, and none if interleaved. Pass use_cache=False.")
-        call = "the forward of a pipeline"
+        if any(self.interleaves or not caches.is_simple(each) for each in caches.among(args, kwargs)):
+            raise PacelineError(caches.Mark.REFUSAL)
+        job = Job("the forward of a pipeline", (args, kwargs), [partial(model, *args, **kwargs)], self.is_due(model))
         with self._streams.forward() if model.training else nullcontext():
-            results, drew = self.run(call, (args, kwargs), [partial(model, *args, **kwargs)])
-            self.move_on(drew)
-        cache, self._cache = self._cache if can_fill and caches.is_simple(self._cache) else None, None
-        sides = exchange_values(
-            self.team, call, lambda: (caches.lengths(cache), caches.replaced(results, caches.Mark()))
-        )
+            outcome = self.run(job._replace(is_cut=self.interleaves))
+            outcome.move_on()
+        cache = outcome.cache if caches.is_simple(outcome.cache) and not self.interleaves else caches.Mark()
+        sides = exchange_values(self.team, job.call, lambda: (caches.lengths(cache), outcome.results))
         for lengths, _ in sides:
             caches.lengthen(cache, lengths)
         return caches.replaced(sides[-1][1][0], cache)
-
-    def _check_statistics(self, name: str, layer: nn.Module, _: Any) -> None:
-        if self._visit is not None and self._is_cut and (layer.training or layer.running_mean is None):
-            raise PacelineError(
-                f"{name} takes statistics of the batch, which a pipeline cuts into micro-batches. Freeze it with "
-                "eval(), use another norm, or set micro_batches=1 and no interleaving."
-            )
-
-
-class _StageForward(ForwardPatch):
-    def __init__(self, model: nn.Module, pipeline: Pipeline) -> None:
-        super().__init__(model)
-        self._pipeline = pipeline
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        visit = self._pipeline._visit
-        if visit is None or not visit.depth:
-            raise PacelineError(
-                "A pipeline's model must be called itself, as model(...), and not as model.forward(...)."
-            )
-        return visit.through_model(partial(self.inner, *args, **kwargs))

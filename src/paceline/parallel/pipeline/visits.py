@@ -5,6 +5,7 @@ this stage gets the arguments that the last stage sent, and the first of the nex
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +18,13 @@ from paceline.runtime import generators
 from paceline.tensors import elsewhere, nested
 
 _IN_ORDER = "A pipeline's blocks must run in the order in which the model lists them, and alike on every stage."
+_CALL_ONCE = (
+    "pipeline_step's function must call one split model, once. Run any other before it, under torch.no_grad(), and "
+    "pass in its output."
+)
 
 
-class HandedOver(BaseException):
+class _HandedOver(BaseException):
     """Ends the script's code where the stage ends. No `except Exception` of its own can catch it."""
 
 
@@ -64,26 +69,62 @@ class Visit:
         pairs = zip(baton.tensors, baton.require_grad, strict=True)
         self.received = [tensor.requires_grad_(required) for tensor, required in pairs]
         self.sent: list[Tensor] | None = None
-        self.cache: Any = None
-        self.depth = self.forwards = 0
-        """How many calls of the model are running, and have begun. Context parallelism nests trials in the first."""
         self._records: list[tuple[str, Any]] = []
+        self._cache: Any = None
+        self._has_called_model = False
+        self._depth = 0
+        """How many calls of the model are running. Context parallelism nests its trials in the script's."""
+
+    @property
+    def is_inside_model(self) -> bool:
+        return self._depth > 0
+
+    def run(self, function: Callable[[], Any], is_last: bool) -> tuple[Any, Any]:
+        """The function's result, if it gets to its end here; and the cache that the blocks were given."""
+        result = None
+        with suppress(_HandedOver):
+            result = elsewhere.here(self._draws.under(self._seed, function))
+            if not self._has_called_model:
+                raise PacelineError(_CALL_ONCE)
+            if not is_last:
+                raise PacelineError(f"The model's forward ended on stage {self.stage}, before any later one's blocks.")
+        cache, self._cache = self._cache, None
+        return result, cache
+
+    def through_call(self, call: Callable[[], Any]) -> Any:
+        """Around the model's hooks."""
+        if self._has_called_model and not self._depth:
+            raise PacelineError(_CALL_ONCE)
+        self._has_called_model, self._depth = True, self._depth + 1
+        try:
+            output = call()
+        finally:
+            self._depth -= 1
+        if self.sent is None or self._depth:
+            return output
+        # Mixed precision has widened them, as it does any output.
+        self.sent = [hooked.to(each.dtype) for hooked, each in zip(output, self.sent, strict=True)]
+        raise _HandedOver
 
     def baton(self) -> Baton:
         assert self.sent is not None
         return Baton(self._records, self.sent, [each.requires_grad for each in self.sent])
 
-    def through_model(self, forward: Callable[[], Any]) -> Any:
+    def through_forward(self, forward: Callable[[], Any]) -> Any:
         """What is to be sent leaves the model as its output, where FSDP and others hook the backward pass."""
         self._records, self.sent = [], None
         try:
-            return elsewhere.here(forward() if self.depth == 1 else self._draws.under(self._seed, forward))
-        except HandedOver:
+            return elsewhere.here(forward() if self._depth == 1 else self._draws.under(self._seed, forward))
+        except _HandedOver:
             return self.sent
 
     def through_block(self, name: str, stage: int, block: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         position = len(self._records)
-        self.cache = next(iter(caches.among(args, kwargs)), self.cache)
+        if not position and any(each.is_nested for each in nested.tensors((args, kwargs))):
+            raise PacelineError(
+                f"{name} gets a nested tensor. Build a TransformerEncoder with enable_nested_tensor=False."
+            )
+        self._cache = next(iter(caches.among(args, kwargs)), self._cache)
         if position < len(self._earlier):
             self._records.append(record := self._earlier[position])
             if record[0] != name:
@@ -94,7 +135,7 @@ class Visit:
         args, kwargs = elsewhere.here((args, kwargs))
         if stage > self.stage:
             self.sent = list(nested.tensors((args, kwargs)))
-            raise HandedOver
+            raise _HandedOver
         if stage < self.stage:
             raise PacelineError(
                 f"{name} is on stage {stage}, but runs after a block of stage {self.stage}. {_IN_ORDER}"
@@ -110,7 +151,7 @@ class Visit:
         return output
 
     def _take_arguments(self, name: str, own: list[Tensor]) -> None:
-        compares = self._is_checked and self.depth == 1
+        compares = self._is_checked and self._depth == 1
         if len(own) != len(self.received) or not all(map(partial(_agree, compares), own, self.received)):
             raise PacelineError(
                 f"Stages {self.stage - 1} and {self.stage} make different arguments for {name}. Each runs the code "
@@ -131,8 +172,9 @@ def _agree(compares: bool, own: Tensor, received: Tensor) -> bool:
 
 def _side_effects(block: nn.Module, args: Any, kwargs: Any) -> tuple[int, list[Any]]:
     """Where a block might leave an auxiliary loss."""
-    kept = (value for module in block.modules() for value in vars(module).values() if isinstance(value, Tensor))
-    return len(list(nested.leaves((args, kwargs)))), [each.grad_fn for each in kept if each.grad_fn and not each.dim()]
+    # A weight that is computed at each call is the block's own affair.
+    kept = [value for each in block.modules() for name, value in vars(each).items() if not name.startswith("weight")]
+    return len(list(nested.leaves((args, kwargs)))), [each.grad_fn for each in nested.tensors(kept) if each.grad_fn]
 
 
 def _form(name: str, leaf: Any) -> Any:
