@@ -8,6 +8,7 @@ import resource
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -148,8 +149,8 @@ def main(library, layout, name, result_file):
         step, loader = with_paceline(model, loader)
     else:
         dist.init_process_group("gloo")
-        others = {"zero3": lambda: on_deepspeed(model, batch), "pipeline": lambda: as_pipeline(model)}
-        step = others[layout]() if layout in others else by_hand(model, layout)
+        others = {"zero3": partial(on_deepspeed, batch=batch), "pipeline": as_pipeline}
+        step = others.get(layout, partial(by_hand, layout=layout))(model)
     del model  # a stage keeps only its own layers
     rank, losses, times = dist.get_rank(), [], []
     for tokens in loader:

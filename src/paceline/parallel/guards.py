@@ -101,7 +101,7 @@ def forbid_second_derivatives(_: nn.Module, __: Any, output: Any) -> None:
 
 @cache
 def mend_dtensor() -> None:
-    """torch ignores `tensor.data = new`, and gives a process's own part as the `item` of a sum yet to be taken.
+    """torch ignores `tensor.data = new`, and gives a process's own part as the value of a sum yet to be taken.
 
     On the CPU it also draws the same random values for every part.
     """
@@ -129,6 +129,7 @@ def mend_dtensor() -> None:
         **{name: drawing(name) for name in ("normal_", "uniform_", "bernoulli_")},
         "data": property(vars(Tensor.__base__)["data"].__get__, assign),
         "item": item,
+        "__bool__": lambda each: bool(each.full_tensor()),
         "__float__": lambda each: float(item(each)),
     }
     for name, method in methods.items():

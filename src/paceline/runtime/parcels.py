@@ -34,8 +34,7 @@ class Packer(pickle.Pickler):
             raise PacelineError(f"{call} cannot send this value to other processes: {error}") from error
         return self._file.getvalue()
 
-    def payload(self, kind: str, length: int) -> Tensor:
-        payload = torch.empty(length, dtype=torch.uint8, device=kind)
+    def write(self, kind: str, payload: Tensor) -> Tensor:
         for offset, tensor in self.tensors[kind]:
             _view(payload, offset, tensor.dtype, tensor.shape).copy_(tensor.detach())
         return payload
@@ -47,7 +46,7 @@ class Packer(pickle.Pickler):
         kind = value.device.type
         offset = self.lengths[kind]
         self.tensors[kind].append((offset, value))
-        self.lengths[kind] += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self.lengths[kind] += aligned(value.nbytes)
         return kind, offset, value.dtype, tuple(value.shape)
 
 
@@ -59,6 +58,10 @@ class _Unpacker(pickle.Unpickler):
     def persistent_load(self, place: Any) -> Tensor:
         kind, offset, dtype, shape = place
         return _view(self._payloads[kind], offset, dtype, shape)
+
+
+def aligned(length: int) -> int:
+    return -(-length // _ALIGNMENT) * _ALIGNMENT
 
 
 def unpack(skeleton: bytes, payloads: dict[str, Tensor]) -> Any:
@@ -89,7 +92,7 @@ def exchange_values(team: Team, call: str, compute: Callable[[], Any]) -> list[A
 
 def _transfer(team: Team, kind: str, lengths: list[int], packer: Packer) -> list[Tensor]:
     senders = [rank for rank, length in enumerate(lengths) if length]
-    own = packer.payload(kind, max(lengths))
+    own = packer.write(kind, torch.empty(max(lengths), dtype=torch.uint8, device=kind))
     group = team.group(own.device)
     if len(senders) > 1:
         received = [torch.empty_like(own) for _ in lengths]

@@ -47,7 +47,7 @@ class Engine:
         self.optimized: set[int] = set()
         self.ledger = Ledger(self.gradients, self.optimized)
         self.window = Window(config.gradient_accumulation_steps, self.ledger, loops)
-        self.zero, self.zero_window = zero, zero and ZeroWindow(zero, self.window, self.gradients)
+        self.zero, self.zero_window = zero, ZeroWindow(zero, self.window, self.gradients) if zero else None
         self.roster = Roster(self.team)
         self.leftovers = Leftovers()
         self.has_gathered_gradients = False

@@ -12,6 +12,15 @@ class Action(NamedTuple):
     piece: int
     """The micro-batch."""
 
+    @property
+    def previous(self) -> int:
+        """The stage that the work comes from, if there is such a one."""
+        return self.stage + (1 if self.is_backward else -1)
+
+    @property
+    def next(self) -> int:
+        return self.stage + (-1 if self.is_backward else 1)
+
 
 def first_blocks(sizes: Sequence[int], stages: int) -> list[int]:
     """The block that each stage after the first begins with, so that the stages are of about one size."""

@@ -126,19 +126,19 @@ class Pipeline:
     def _follow(self, plan: list[plans.Action], *steps: Callable[[int, int, Any], Any]) -> Exception | None:
         """After a failure it goes on, and sends None for each message, so that no stage waits for ever."""
         size, failure, has_failed = self.team.size, None, False
+        self._post.expect(each.previous % size for each in plan if 0 <= each.previous < self.stages)
         for action in plan:
             is_backward, stage, piece = action
-            step = -1 if is_backward else 1
             message: Any = [] if is_backward else Baton([], [], [])
-            if 0 <= stage - step < self.stages:
-                message = self._post.receive((stage - step) % size, action)
+            if 0 <= action.previous < self.stages:
+                message = self._post.receive(action.previous % size, action)
             has_failed = has_failed or message is None
             try:
                 message = None if has_failed else steps[is_backward](stage, piece, message)
             except Exception as error:
                 message, failure, has_failed = None, error, True
-            if 0 <= stage + step < self.stages:
-                self._post.send((stage + step) % size, action._replace(stage=stage + step), message)
+            if 0 <= action.next < self.stages:
+                self._post.send(action.next % size, action._replace(stage=action.next), message)
         self._post.finish()
         return failure
 

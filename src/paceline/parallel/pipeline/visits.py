@@ -18,6 +18,7 @@ from paceline.runtime import generators
 from paceline.tensors import elsewhere, nested
 
 _IN_ORDER = "A pipeline's blocks must run in the order in which the model lists them, and alike on every stage."
+_OF_TORCH = vars(nn.Module()).keys()
 _CALL_ONCE = (
     "pipeline_step's function must call one split model, once. Run any other before it, under torch.no_grad(), and "
     "pass in its output."
@@ -173,7 +174,8 @@ def _agree(compares: bool, own: Tensor, received: Tensor) -> bool:
 def _side_effects(block: nn.Module, args: Any, kwargs: Any) -> tuple[int, list[Any]]:
     """Where a block might leave an auxiliary loss."""
     # A weight that is computed at each call is the block's own affair.
-    kept = [value for each in block.modules() for name, value in vars(each).items() if not name.startswith("weight")]
+    attributes = (item for module in block.modules() for item in vars(module).items())
+    kept = [value for name, value in attributes if not name.startswith("weight") and name not in _OF_TORCH]
     return len(list(nested.leaves((args, kwargs)))), [each.grad_fn for each in nested.tensors(kept) if each.grad_fn]
 
 
