@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from layout_worker import LAYOUTS, LLAMAS
+from offload import bench_decoding, bench_large
 from start import bench_start
 from workloads import STATES, WORKLOADS
 
@@ -162,6 +163,8 @@ def main():
     benches = {"step": bench_steps, "all_reduce": bench_all_reduce, "checkpoint": bench_checkpoints}
     benches["layouts"] = bench_layouts
     benches["start"] = lambda options, _: bench_start(options, torchrun(options), spread)
+    benches["decoding"] = lambda options, _: bench_decoding(options, spread)
+    benches["large"] = lambda options, _: bench_large(options, spread)
     parser.add_argument("--only", choices=benches)
     options = parser.parse_args()
     paceline = [sys.executable, "-m", "paceline", "launch", "-n"]

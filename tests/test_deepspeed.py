@@ -1,5 +1,6 @@
 """DeepSpeed's real engine, on the CPU, trains as plain PyTorch does or refuses."""
 
+import copy
 import json
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from paceline import DeepSpeed, Parallelism, set_seed
 OFFLOAD = {"offload_optimizer_device": "cpu"}
 STAGES = {
     "1": DeepSpeed(zero_stage=1),
-    "2": DeepSpeed(zero_stage=2),
+    "2": DeepSpeed(zero_stage=2, config={"zero_optimization": {"round_robin_gradients": True}}),
     "3": DeepSpeed(config={"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 5}}),
     "1 offloaded": DeepSpeed(zero_stage=1, **OFFLOAD),
     "2 offloaded": DeepSpeed(zero_stage=2, **OFFLOAD),
@@ -115,13 +116,45 @@ def test_mixed_precision(stage, precision, tolerance):
     assert not torch.equal(results[0][0]["head.weight"], results[0][0]["head.weight"].bfloat16().float())
 
 
+@pytest.mark.parametrize("stage", "123")
+def test_two_forwards_a_method_a_kept_graph_and_evaluation_between_steps(stage):
+    def script(accelerator):
+        model = Single()
+        model, optimizer, loader = accelerator.prepare(
+            model, optim.SGD(model.parameters(), 0.1), DataLoader(Single.data(12), 4)
+        )
+        for x, y in loader:
+            accelerator.backward(F.mse_loss(model(x), y) + F.mse_loss(model(2 * x), y))
+            if stage != "3":
+                accelerator.backward((output := model.forward(x)).mean(), retain_graph=True)
+                accelerator.backward(output.square().mean())
+            optimizer.step()
+            model.zero_grad()
+            with torch.inference_mode():
+                model(x)
+        return dict(accelerator.get_state_dict(model))
+
+    assert_all_close(on(2, script, deepspeed=STAGES[stage]), expected(script), 1e-5)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_batchnorm_in_bf16(processes):
+    def script(accelerator):
+        model = Single(lambda: [nn.BatchNorm1d(5)])
+        fit(accelerator, model, DataLoader(Single.data(16), 8))
+        return model.eval()(torch.ones(2, 4)).detach()
+
+    assert_all_close(on(processes, script, deepspeed=STAGES["2"], mixed_precision="bf16"), expected(script), 5e-2)
+
+
 def resumable(accelerator, folder=None, resume=None, kind=optim.AdamW):
     set_seed(0)
     model = Single()
     model.stem.bias.requires_grad_(False)
     if resume:
         model.stem.bias.data += 1
-    optimizer = kind(model.parameters(), 0.01)
+    groups = [{"params": [each for each in model.parameters() if (each.dim() > 1) == side]} for side in (True, False)]
+    optimizer = kind(groups, 0.01)
     loader = DataLoader(Single.data(13), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
     *_, scheduler, loader = accelerator.prepare(model, optimizer, optim.lr_scheduler.StepLR(optimizer, 1, 0.9), loader)
     if resume:
@@ -269,10 +302,21 @@ class Branching(Single):
         (doing(lambda a, m, o: a.clip_grad_norm_(m.head.parameters(), 1)), {}, "all of the optimizer's"),
         (doing(lambda a, m, o: a.clip_grad_value_(m.parameters(), 1)), {}, "only by the norm"),
         (doing(step, lambda a, m, o: m.head.requires_grad_(False)), {}, "cannot freeze"),
+        (doing(lambda a, m, o: m.zero_grad()), {}, "cannot drop gradients"),
+        (doing(lambda a, m, o: nn.utils.clip_grad_norm_(m.parameters(), 1)), {}, "accelerator.clip_grad_norm_"),
+        (doing(step, lambda a, m, o: m.head.bias.data.zero_()), {}, "head.bias has been changed"),
+        (doing(step, lambda a, m, o: nn.init.zeros_(m.head.bias)), {"deepspeed": STAGES["3"]}, "has been changed"),
+        (doing(step, lambda a, m, o: o.state.clear()), {}, "holds this optimizer's state"),
+        (doing(step, lambda a, m, o: copy.deepcopy(m)), {}, "Copy it before prepare"),
+        (doing(make=Branching), {"deepspeed": STAGES["3"]}, "which modules ran"),
         (doing(step, lambda a, m, o: o.state_dict()), {}, "save_state"),
         (doing(step, lambda a, m, o: m.load_state_dict(Single().state_dict())), {}, "load_model"),
         (doing(step, lambda a, m, o: a.prepare(optim.SGD(m.parameters()))), {}, "one optimizer"),
-        (doing(step, lambda a, m, o: torch.save(m.state_dict(), "/dev/null")), {"deepspeed": STAGES["3"]}, "spread"),
+        (
+            doing(step, lambda a, m, o: torch.save(m.head.state_dict(), "/dev/null")),
+            {"deepspeed": STAGES["3"]},
+            "spread",
+        ),
         (doing(step, lambda a, m, o: a.save_state("unused")), {"gradient_accumulation_steps": 2}, "sync_gradients"),
         (
             doing(lambda a, m, o: a.backward(m(torch.ones(2, 4)).mean())),
@@ -299,6 +343,9 @@ def test_what_deepspeed_cannot_do_exactly_is_refused(script, options, phrase):
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "must be one of none, cpu"),
         ({"train_micro_batch_size_per_gpu": 4}, "the loader makes it 2"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "has lr 0.5"),
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, "the script has AdamW"),
+        ({"optimizer": {"type": "Adam", "params": {"weight_decy": 1}}}, "has weight_decy 1"),
+        ({"communication_data_type": "bf16"}, "would round"),
         ({"optimizer": {"type": "Lamb"}}, "the script has AdamW"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}}, "Write the number"),
         ({"bf16": True}, "must be a JSON object"),

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -126,26 +125,6 @@ def test_scripts_own_exception_hook_runs(tmp_path):
     text = "import sys; earlier = sys.excepthook; sys.excepthook = lambda *e: (print('seen'), earlier(*e)); 1 / 0"
     job = launch(write_script(tmp_path, text))
     assert (job.stdout, job.stderr.count("Traceback")) == ("seen\n", 1)
-
-
-@pytest.fixture
-def small_memory():
-    """A control group below this process's own."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    place, limit = ("memory" + groups["memory"], "limit_in_bytes") if "memory" in groups else (groups[""], "max")
-    group = Path(f"/sys/fs/cgroup/{place}/paceline-{os.getpid()}")
-    try:
-        group.mkdir()
-    except OSError:
-        pytest.skip("needs to make a control group")
-    try:
-        if not (group / f"memory.{limit}").exists():
-            pytest.skip("needs a control group with a memory limit")
-        (group / f"memory.{limit}").write_text(str(2**30))
-        yield group / "cgroup.procs"
-    finally:
-        wait_until(lambda: not (group / "cgroup.procs").read_text())
-        group.rmdir()
 
 
 def test_lack_of_memory_is_named(tmp_path, small_memory):

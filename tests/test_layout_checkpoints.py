@@ -109,8 +109,8 @@ def test_tied_pair_stored_under_its_second_name_and_in_another_dtype(tmp_path):
         (lambda accelerator, model, folder: accelerator.save_model(model, folder / "new"), "has no values yet"),
         (lambda accelerator, model, folder: accelerator.load_model(model, folder / "nothing"), "is neither"),
         (lambda accelerator, model, folder: accelerator.load_model(model, folder / "lacking"), "lacks gain"),
-        (lambda accelerator, model, folder: accelerator.load_model(model, folder / "misshapen"), "(2,) in the"),
-        (lambda accelerator, model, _: accelerator.load_model(model, Path(__file__)), "cannot be read as safetensors"),
+        (lambda accelerator, model, folder: accelerator.load_model(model, folder / "misshapen"), "(2,) in "),
+        (lambda accelerator, model, _: accelerator.load_model(model, Path(__file__)), "no file of weights"),
     ],
 )
 def test_an_empty_model_is_used_for_nothing_until_it_is_filled(tmp_path, act, phrase):

@@ -75,6 +75,14 @@ def test_tied_embeddings_and_recomputation(layout, options):
     assert_all_close(in_layout(layout, script, plan=None, activation_checkpointing=True), expected(script), 2e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_the_older_weight_norm():
+    def script(accelerator):
+        return train(accelerator, Tower, Tower(lambda: [nn.utils.weight_norm(nn.Linear(5, 5))]))
+
+    assert_all_close(in_layout("pipeline", script), expected(script))
+
+
 def test_a_models_own_checkpointing():
     def script(accelerator):
         model = Llama()

@@ -7,6 +7,9 @@ from paceline.config.errors import PacelineError
 
 if TYPE_CHECKING:
     from paceline.accelerator import Accelerator
+    from paceline.bigmodel.chains import cpu_offload_with_hook
+    from paceline.bigmodel.dispatching import cpu_offload, disk_offload, dispatch_model, load_checkpoint_and_dispatch
+    from paceline.bigmodel.layers import infer_auto_device_map
     from paceline.config.deepspeed import DeepSpeed
     from paceline.config.parallelism import Parallelism
     from paceline.launch.notebook import notebook_launcher
@@ -20,7 +23,13 @@ __all__ = [
     "LocalSGD",
     "PacelineError",
     "Parallelism",
+    "cpu_offload",
+    "cpu_offload_with_hook",
+    "disk_offload",
+    "dispatch_model",
+    "infer_auto_device_map",
     "init_empty_weights",
+    "load_checkpoint_and_dispatch",
     "notebook_launcher",
     "set_seed",
 ]
@@ -31,7 +40,13 @@ _HOMES = {
     "DeepSpeed": "paceline.config.deepspeed",
     "LocalSGD": "paceline.local_sgd",
     "Parallelism": "paceline.config.parallelism",
+    "cpu_offload": "paceline.bigmodel.dispatching",
+    "cpu_offload_with_hook": "paceline.bigmodel.chains",
+    "disk_offload": "paceline.bigmodel.dispatching",
+    "dispatch_model": "paceline.bigmodel.dispatching",
+    "infer_auto_device_map": "paceline.bigmodel.layers",
     "init_empty_weights": "paceline.parallel.empty",
+    "load_checkpoint_and_dispatch": "paceline.bigmodel.dispatching",
     "notebook_launcher": "paceline.launch.notebook",
     "set_seed": "paceline.runtime.world",
 }

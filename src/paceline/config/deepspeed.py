@@ -88,12 +88,17 @@ def for_engine(content: Mapping[str, Any], config: Config, width: int | None, pa
     given = content.get("zero_optimization", {})
     zero: dict[str, Any] = {"reduce_bucket_size": min(parameters, 500_000_000)} | without_auto(given)
     zero |= {key: size for key, size in sizes.items() if given.get(key) == AUTO} | {"stage": config.zero_stage}
+    zero["round_robin_gradients"] = False  # with it, DeepSpeed reads the wrong slices back as a parameter
     for key in ("offload_optimizer", "offload_param"):
         zero[key] = (zero.get(key) or {}) | {"device": getattr(config, f"{key}_device")}
     result = {key: value for key, value in without_auto(content).items() if key not in ("optimizer", "scheduler")}
     for name in ("bf16", "fp16"):
         result[name] = result.get(name, {}) | {"enabled": config.mixed_precision == name}
     result.pop("train_batch_size", None)
+    if isinstance(result.get("steps_per_print"), str):  # "inf"
+        del result["steps_per_print"]
+    if result.get("communication_data_type", "fp32") not in ("fp32", config.mixed_precision):
+        raise PacelineError("communication_data_type would round the gradients. Remove it, or use that precision.")
     return result | {
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": 1,
@@ -136,7 +141,7 @@ def _checked(content: Any, where: str) -> dict[str, Any]:
         key = "bf16" if key == "bfloat16" else key
         if key in _KEYS:
             kept[key] = copy.deepcopy(value)
-        elif value and not (isinstance(value, Mapping) and value.get("enabled") is False):
+        elif value and not (isinstance(value, Mapping) and not value.get("enabled", any(value.values()))):
             raise PacelineError(f"{where} has {key!r}, which Paceline does not pass on.{suggest(str(key), _KEYS)}")
     for key in kept.keys() & _SECTIONS:
         if not isinstance(kept[key], Mapping):

@@ -23,6 +23,10 @@ def name_processes(ranks: Sequence[int]) -> str:
     return ("process " if len(ranks) == 1 else "processes ") + ", ".join(parts)
 
 
+def some_of(names: Sequence[str], shown: int = 3) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
 def ranks_by_side(sides: Mapping[int, object]) -> dict[str, list[int]]:
     ranks: dict[str, list[int]] = {}
     for rank, side in sorted(sides.items()):

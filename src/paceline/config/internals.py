@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -181,6 +180,12 @@ def local_part(tensor: Any) -> Tensor:
     return part
 
 
+def offset_in_file(tensor: Tensor) -> int:
+    """Of the storage of a tensor that `torch.load` has put on the meta device."""
+    offset: Any = tensor.untyped_storage()._checkpoint_offset
+    return int(offset)
+
+
 def storage_identity(tensor: Tensor) -> int:
     """Unlike its address, this differs between storages of no bytes."""
     identity: int = tensor.untyped_storage()._cdata
@@ -257,8 +262,15 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ]
 
 
-def is_torch_clipping(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad"
+def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
+    """Show `check` the parameters of each `clip_grad_norm_`, under whichever name a script has imported that."""
+    scale = nn.utils.clip_grad._clip_grads_with_norm_
+
+    def checked(parameters: Any, *args: Any) -> None:
+        check(parameters)
+        scale(parameters, *args)
+
+    vars(nn.utils.clip_grad)["_clip_grads_with_norm_"] = checked
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
@@ -282,8 +294,21 @@ def forget_deepspeed_job(linear: Any) -> None:
     zero = sys.modules["deepspeed.runtime.zero"]
     zero.partition_parameters.Init.param_id = 0
     zero.parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__[0][0] = 0
-    vars(sys.modules["deepspeed.utils.groups"])["_WORLD_GROUP"] = None
+    vars(sys.modules["deepspeed.utils.groups"]).update(_WORLD_GROUP=None, _ZERO_PARAM_INTRA_PARALLEL_GROUP=None)
     vars(sys.modules["deepspeed.comm.comm"])["cdb"] = None
+
+
+@contextmanager
+def deepspeed_backward(engine: Any) -> Iterator[None]:
+    """What `engine.backward` does around autograd. It takes only one root, and one forward of the engine before it."""
+    engine.optimizer.clear_backward_seen_flag()
+    engine._running_engine_backward = True
+    try:
+        engine._backward_prologue()
+        yield
+        engine._backward_epilogue()
+    finally:
+        engine._running_engine_backward = False
 
 
 @contextmanager

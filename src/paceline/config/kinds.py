@@ -11,7 +11,7 @@ from typing import Any
 from paceline.config.errors import PacelineError
 
 _LONGEST_TIMEOUT = timedelta(days=365).total_seconds()
-_SIZE = re.compile(r"([0-9.]+) *(?:([kmgt])(i?))?b?")
+_SIZE = re.compile(r"([0-9._]+(?:e[0-9]+)?) *(?:([kmgt])(i?))?b?")
 _SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -69,9 +69,14 @@ def _text(value: Any) -> str:
 
 def _bytes(value: Any) -> Any:
     if not isinstance(value, str):
-        return COUNT.convert(value)
+        return COUNT.convert(int(value) if isinstance(value, float) else value)
     number, unit, binary = _SIZE.fullmatch(word(value)).groups()  # type: ignore[union-attr]
     return COUNT.convert(int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " ")))
+
+
+def show_bytes(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def _span(value: Any) -> tuple[int, int]:

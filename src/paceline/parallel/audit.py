@@ -7,6 +7,7 @@ from paceline.config.errors import disagreement
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
 from paceline.tensors.elsewhere import is_elsewhere, is_staged
+from paceline.tensors.mapped import is_left_alone
 from paceline.tensors.sharded import is_sharded
 
 _LONGEST_GAP = 256
@@ -31,7 +32,11 @@ class Audit:
 
     @torch.no_grad()
     def check(self) -> None:
-        whole = [at for at, each in enumerate(self._parameters) if each.is_floating_point() and not is_sharded(each)]
+        whole = [
+            at
+            for at, each in enumerate(self._parameters)
+            if each.is_floating_point() and not (is_sharded(each) or is_left_alone(each))
+        ]
         staged = {at for at in whole if is_staged(self._parameters[at])}
         self._compare(self._layout.world, [at for at in whole if at not in staged])
         self._compare(self._layout.stage, [at for at in sorted(staged) if not is_elsewhere(self._parameters[at])])

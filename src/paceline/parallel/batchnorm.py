@@ -34,7 +34,7 @@ class GlobalBatchNorm(ForwardPatch):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, forward = self.module, self.inner
-        if not module.training and module.running_mean is not None:
+        if not module.training and module.running_mean is not None and not _has_narrower_weights(module):
             return forward(*args, **kwargs)
         if type(module) is nn.SyncBatchNorm:  # its own forward refuses the CPU, and counts filler
             forward = partial(internals.BatchNorm.forward, module)
@@ -85,6 +85,7 @@ def _batch_norm(
 ) -> Tensor:
     """`F.batch_norm` over all processes of `team`, or over this one's share, however small."""
     if not training:
+        weight, bias = (each if each is None else each.to(running_mean) for each in (weight, bias))
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     dtype = torch.promote_types(input.dtype, torch.float32)
     values = input.numel() // input.shape[1]
@@ -111,6 +112,11 @@ def _batch_norm(
     scale = torch.rsqrt(variance + eps)
     scale = scale if weight is None else scale * weight
     return _affine(input, scale, -mean * scale if bias is None else bias - mean * scale)
+
+
+def _has_narrower_weights(layer: Any) -> bool:
+    """As DeepSpeed leaves them under mixed precision, and torch's own kernel refuses."""
+    return layer.weight is not None and layer.weight.dtype != layer.running_mean.dtype
 
 
 def _affine(input: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

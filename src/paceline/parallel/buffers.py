@@ -33,8 +33,10 @@ class Buffers:
     def moved(self) -> list[int]:
         return [number for number in range(len(self._places)) if self._has_moved(number)]
 
-    def fingerprints(self) -> list[int]:
-        return [fingerprint(self._state(number)[0]) for number in range(len(self._places))]
+    def marks(self, of_values: bool) -> list[object]:
+        """Each is the same for as long as its buffer is."""
+        states = map(self._state, range(len(self._places)))
+        return [fingerprint(buffer) if of_values else (id(buffer), version) for buffer, version in states]
 
     def name(self, number: int) -> str:
         return "{1} of a {0.__class__.__name__}".format(*self._places[number])

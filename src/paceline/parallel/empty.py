@@ -50,12 +50,33 @@ def allocate(model: nn.Module, device_of: Callable[[Tensor], torch.device]) -> N
     """Give memory to what has none. The model then refuses to run until its weights have been loaded."""
     empty = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta}
     for tensor in empty.values():
-        new = torch.empty_like(tensor, device=device_of(tensor), requires_grad=False)
-        new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
-        vars(new).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, new)  # so that ties and optimizers keep it
+        take_values(tensor, torch.empty_like(tensor, device=device_of(tensor), requires_grad=False))
     if empty:
         _Unfilled(model, next(iter(empty)))
+
+
+def take_values(tensor: Tensor, values: Tensor) -> None:
+    """It stays the same object, so that ties and optimizers keep it."""
+    if type(tensor) in (Tensor, nn.Parameter) and type(values) is Tensor and not (tensor.is_meta or values.is_meta):
+        tensor.data = values
+        return
+    new = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values.detach()
+    if type(tensor) in (Tensor, nn.Parameter) or type(new) is type(tensor):
+        vars(new).update(vars(tensor) | vars(new))  # marks that libraries leave on their parameters
+    tensor.grad = None
+    torch.utils.swap_tensors(tensor, new)
+
+
+def cut_graphs(model: nn.Module) -> None:
+    """Before `take_values`. The older `weight_norm` keeps a graph that holds its parameters, and makes it anew anyway."""
+    for attributes in map(vars, model.modules()):
+        attributes.update({k: each.detach() for k, each in attributes.items() if getattr(each, "grad_fn", None)})
+
+
+def note_filled(model: nn.Module) -> None:
+    if unfilled := vars(model).pop(_UNFILLED, None):
+        for hook in unfilled.hooks:
+            hook.remove()
 
 
 def require_filled(model: nn.Module) -> None:
@@ -67,7 +88,7 @@ class _Unfilled:
     def __init__(self, model: nn.Module, example: str) -> None:
         self._example = example
         vars(model)[_UNFILLED] = self
-        self._hooks = [each.register_forward_pre_hook(self.refuse, prepend=True) for each in (model, *model.children())]
+        self.hooks = [each.register_forward_pre_hook(self.refuse, prepend=True) for each in (model, *model.children())]
         model.register_load_state_dict_post_hook(self._note_load)
 
     def refuse(self, *_: object) -> None:
@@ -78,6 +99,4 @@ class _Unfilled:
 
     def _note_load(self, model: nn.Module, result: Any) -> None:
         if not result.missing_keys:
-            vars(model).pop(_UNFILLED, None)
-            while self._hooks:
-                self._hooks.pop().remove()
+            note_filled(model)

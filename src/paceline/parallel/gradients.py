@@ -23,6 +23,7 @@ from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
 from paceline.tensors import nested
 from paceline.tensors.hooks import trainable
+from paceline.tensors.mapped import is_left_alone
 from paceline.tensors.sharded import is_sharded
 
 Compressor = Callable[[Team, Mapping[int, Tensor]], set[int]]
@@ -90,15 +91,13 @@ class Gradients:
     def align(self, parameters: list[Tensor]) -> None:
         """Start parameters from the main process's values."""
         whole = self._team.whole
-        shapes = whole.exchange(
-            "prepare of parameters", [nested.describe(each) + " without values" * each.is_meta for each in parameters]
-        )
+        shapes = whole.exchange("prepare of parameters", list(map(_describe, parameters)))
         advice = "Build the same model and optimizer on every process."
         require_same("the number of parameters", [len(each) for each in shapes], advice)
         for number, column in enumerate(zip(*shapes, strict=True)):
             require_same(f"parameter {number}", column, advice)
         if whole.size > 1:
-            copy_from_main(whole, [each for each in parameters if not each.is_meta])
+            copy_from_main(whole, [each for each in parameters if not (each.is_meta or is_left_alone(each))])
 
     def add(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
@@ -279,6 +278,12 @@ def sum_sparse(team: Team, own: Tensor | None) -> Tensor:
 
 def has_foreign_hook(parameter: Tensor) -> bool:
     return not all(isinstance(hook, _Hook) for hook in internals.gradient_hooks(parameter).values())
+
+
+def _describe(parameter: Tensor) -> str:
+    if is_left_alone(parameter) and not hasattr(parameter, "__tensor_flatten__"):
+        return f"{nested.describe(parameter)}, offloaded, beginning {parameter.detach().flatten()[:4].tolist()}"
+    return nested.describe(parameter) + " without values" * parameter.is_meta
 
 
 def _replace_hook(parameter: Tensor, hook: _Hook) -> None:

@@ -15,6 +15,7 @@ from paceline.tensors import nested, sharded
 from paceline.tensors.hooks import trainable
 
 _DEEPEST_OBJECT = 4
+_NEEDS_ALL = "_paceline_is_clipped_with_others"
 THROUGH_THE_OUTPUT = "A sharded model's loss must be computed from what its forward returns."
 
 
@@ -67,6 +68,21 @@ class Unit:
         if not any(map(needs_copy, nested.tensors(output))):
             return output
         return nested.map_tensors(lambda tensor: tensor.clone() if needs_copy(tensor) else tensor, output)
+
+
+def forbid_torch_clipping(parameter: Tensor) -> None:
+    """For a plain parameter, where this process's gradients are not all that the norm is taken of."""
+    _watch_clipping()
+    setattr(parameter, _NEEDS_ALL, True)
+
+
+@cache
+def _watch_clipping() -> None:
+    def check(parameters: list[Tensor]) -> None:
+        if any(hasattr(each, _NEEDS_ALL) for each in parameters):
+            raise PacelineError("torch's clipping sees only this process's gradients. Use accelerator.clip_grad_norm_.")
+
+    internals.before_torch_clips(check)
 
 
 def forbid_direct_use(name: str, parameter: Tensor) -> None:

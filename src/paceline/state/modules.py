@@ -1,19 +1,17 @@
 """The weights of models, and of other modules that are saved with a run."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from paceline.checkpoint.shards import Parts
-from paceline.config.errors import PacelineError
-from paceline.tensors import sharded
-from paceline.tensors.weights import memory_key
+from paceline.config.errors import PacelineError, some_of
+from paceline.tensors import mapped, sharded
+from paceline.tensors.weights import tied
 from paceline.zero.holding import Held, holder_of
 
-_SHOWN = 3
 _EXTRA = "_extra_state"
 
 
@@ -38,7 +36,10 @@ def load_filled(module: nn.Module, live: dict[str, Any]) -> None:
 
 
 def fill(live: Tensor, stored: Parts) -> None:
-    live.fill(stored.whole()) if isinstance(live, Held) else stored.copy_into(live)
+    if isinstance(live, Held):
+        live.fill(stored.whole())
+    elif not (mapped.pages_of(live) and mapped.are_equal(live, stored.whole())):  # a write would take memory
+        stored.copy_into(live)
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
@@ -71,7 +72,7 @@ def plan_load(module: nn.Module, saved: dict[str, Any], what: str, lists_tied_on
         for key, value in live.items():  # filled in place, to keep the versions that torch attaches to it
             name = plain_name(key)
             stored = saved[name]
-            if sharded.is_split(value):
+            if sharded.is_split(value) or (isinstance(stored, Parts) and mapped.pages_of(value)):
                 fill(value, stored)
                 continue
             live[key] = stored.whole() if isinstance(stored, Parts) else stored
@@ -100,7 +101,7 @@ def require_fit(live: Tensor, stored: Any, what: str, any_shape: bool = False) -
 def require_keys(live: list[str], saved: dict[str, Any], what: str) -> None:
     known = set(live)
     faults = [
-        f"{lack} {', '.join(names[:_SHOWN])}" + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+        f"{lack} {some_of(names)}"
         for lack, names in (
             ("the checkpoint lacks", [name for name in live if name not in saved]),
             ("this run lacks", [name for name in saved if name not in known]),
@@ -109,16 +110,6 @@ def require_keys(live: list[str], saved: dict[str, Any], what: str) -> None:
     ]
     if faults:
         raise PacelineError(f"Of {what}, {'; '.join(faults)}.")
-
-
-def tied(tensors: dict[str, Tensor]) -> list[list[str]]:
-    names: dict[Hashable, list[str]] = {}
-    for name, tensor in tensors.items():
-        if tensor.layout == torch.strided:
-            names.setdefault(sharded.identity(tensor) if sharded.is_split(tensor) else memory_key(tensor), []).append(
-                name
-            )
-    return [each for each in names.values() if len(each) > 1]
 
 
 def _require_equal(saved: dict[str, Any], names: list[str], what: str) -> None:

@@ -4,7 +4,6 @@ They have a shape, a dtype and a device, but no memory. What is computed from on
 an error. So a model's own code can run on every stage, and can never go on with values that are not there.
 """
 
-import sys
 from typing import Any, Self
 
 import torch
@@ -77,17 +76,6 @@ class Elsewhere(Tensor):
         """As `model.half()` does."""
         self.like = _form(value)
         vars(Tensor.__base__)["data"].__set__(self, type(self)(self.like, self.device, self.origin))
-
-    @property
-    def grad(self) -> None:
-        # It would take each stage's norm for the whole one, and nothing else shows that it has run.
-        if internals.is_torch_clipping(sys._getframe(1)):
-            raise PacelineError("torch's clipping sees only one stage of a pipeline. Use accelerator.clip_grad_norm_.")
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if value is not None and not isinstance(value, Elsewhere):
-            raise self.refusal()
 
 
 class Awaited(Elsewhere):

@@ -10,6 +10,8 @@ from collections.abc import Hashable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from paceline.tensors import mapped, sharded
+
 DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -39,6 +41,21 @@ def memory_key(tensor: Tensor) -> Hashable:
     return address, tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
+def tie_key(tensor: Tensor) -> Hashable:
+    """Like `memory_key`, also for a tensor that has no memory here, or only a part of it."""
+    if tensor.is_meta or sharded.is_split(tensor):
+        return sharded.identity(tensor)
+    is_plain = tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return memory_key(tensor) if is_plain else id(tensor)
+
+
+def tied(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    names: dict[Hashable, list[str]] = {}
+    for name, tensor in tensors.items():
+        names.setdefault(tie_key(tensor), []).append(name)
+    return [each for each in names.values() if len(each) > 1]
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """The elements in row-major order. A view, unless they lie in another order."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -49,6 +66,7 @@ def pieces(tensor: Tensor) -> Iterator[memoryview]:
     flat = as_bytes(tensor)
     for piece in (flat,) if flat.is_cpu else flat.split(_DEVICE_BYTES):
         yield piece.cpu().numpy().data
+    mapped.release(tensor)  # or saving an offloaded model would bring all of it into memory
 
 
 def file_pieces(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> Iterator[memoryview]:

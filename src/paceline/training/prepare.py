@@ -66,7 +66,7 @@ class Preparer:
             Buffers(world).add(model)  # all start from the main process's
         if engine.pipeline:
             engine.pipeline.watch.add_model(model)
-        if engine.team.size > 1:
+        if engine.team.size > 1 or engine.zero:
             engine.buffers.add(model)
             use_global_statistics(model, engine.team, engine.buffers, self._context)
         tunes = self._config.tune and not self._config.compile  # each patched layer would be compiled anew

@@ -167,6 +167,9 @@ class Transforms:
 
 def move(model: nn.Module, device: torch.device) -> None:
     tensors = [*model.parameters(), *model.buffers()]
+    maps = [each.hf_device_map for each in model.modules() if "hf_device_map" in vars(each)]
+    if any(set(each.values()) != {"cpu"} for each in maps):  # type: ignore[operator]
+        return  # it has been dispatched
     if not any(map(sharded.is_split, tensors)):
         if device.type != "cpu" or not all(each.is_cpu for each in model.parameters()):
             model.to(device)

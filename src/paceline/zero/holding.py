@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from paceline.config import internals
 from paceline.config.errors import PacelineError
+from paceline.parallel.audit import is_due
 from paceline.runtime.team import CPU, Team
 from paceline.tensors import elsewhere, nested
+from paceline.tensors.fingerprint import fingerprint
 
 _ATTRIBUTE = "_paceline_holder"
 
@@ -36,6 +38,8 @@ class Holder:
         self._dtypes = {name: each.dtype for name, each in model.named_buffers(remove_duplicate=False)}
         self._optimized = [each for group in optimizer.param_groups for each in group["params"]]
         self._trained = {each for each in self._optimized if each.requires_grad}
+        self._marks: dict[Tensor, tuple[int, int]] = {}
+        self._steps = 0
 
     def attach(self, engine: Any) -> None:
         self._engine, self._utils = engine, import_module("deepspeed.utils")
@@ -44,22 +48,38 @@ class Holder:
             self.plan_load(self.optimizer.state_dict())()
         internals.link_deepspeed_state(engine)
         self.optimizer.state.clear()
+        self.optimizer.state[self._optimized[0]] = {}  # by which a reset is noticed
+        self.note_step()
         self.optimizer.register_state_dict_pre_hook(_refuse)
         self.optimizer.register_load_state_dict_pre_hook(_refuse)
-        vars(self.model)[_ATTRIBUTE] = self
+        vars(self.model).update({_ATTRIBUTE: self, "__deepcopy__": _refuse_copy})
         # DeepSpeed steps a copy of its own, and would overwrite what had been loaded.
-        self.model.register_load_state_dict_pre_hook(self._check_load)
-        if self._is_sliced:  # or a state_dict would have empty tensors
-            self.model.register_state_dict_post_hook(lambda _, state, prefix, __: self.stand_in(state, prefix))
+        for module in self.model.modules():
+            module.register_load_state_dict_pre_hook(_refuse_weights)
+            if self._is_sliced:  # or a state_dict would have empty tensors
+                module.register_state_dict_post_hook(partial(self._hold_own))
 
-    def stand_in(self, state: dict[str, Any], prefix: str = "") -> None:
+    def note_step(self) -> None:
+        self._steps += 1
+        self._marks = {each: self._mark(each) for each in self._trained}
+
+    def require_untouched(self) -> None:
+        """DeepSpeed steps its own copies, and would undo a change in silence."""
+        for parameter in (each for each, mark in self._marks.items() if self._mark(each) != mark):
+            raise PacelineError(
+                f"{self._names[parameter]} has been changed since the last step, but DeepSpeed's own copy has not. "
+                "Change weights before prepare, or use Parallelism(shard='all')."
+            )
+        if not self.optimizer.state:
+            _refuse()
+
+    def stand_in(self, state: dict[str, Any]) -> None:
         """Put a `Held` in the place of each parameter in the model's `state_dict`."""
-        for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            if prefix + name in state:
-                state[prefix + name] = self._held(parameter, self._forms[parameter], None)
-        for name, dtype in self._dtypes.items():
-            if prefix + name in state:
-                state[prefix + name] = state[prefix + name].to(dtype)
+        self.require_untouched()
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            self._hold_own(module, state, path and f"{path}.")
+        for name in self._dtypes.keys() & state.keys():
+            state[name] = state[name].to(self._dtypes[name])
 
     def gathered(self, state: Any, keeps: bool | None = None) -> Any:
         """Each `Held` as a whole tensor on the CPU, if it `keeps` them. By default, the processes take turns to."""
@@ -78,6 +98,7 @@ class Holder:
 
     def optimizer_state(self) -> dict[str, Any]:
         """As torch's `state_dict` would be."""
+        internals.link_deepspeed_state(self._engine)  # it does so itself when only its first group has any
         numbers, state = {each: at for at, each in enumerate(self._optimized)}, {}
         for members, flats, states in self._groups():
             first = states.get(flats[0], {})
@@ -136,6 +157,17 @@ class Holder:
         flats, states = internals.deepspeed_slices(self._engine)
         return [(each, own, states) for each, own in zip(filter(None, members), flats, strict=True)]
 
+    def _mark(self, parameter: Tensor) -> tuple[int, int]:
+        """A change through `.data` leaves no trace but in the values, which are read only now and then."""
+        return internals.version(parameter), fingerprint(parameter) if is_due(
+            self._steps
+        ) and not self._is_sliced else 0
+
+    def _hold_own(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if prefix + name in state:
+                state[prefix + name] = self._held(parameter, self._forms[parameter], None)
+
     def _held(self, parameter: Tensor, form: Tensor, key: str | None) -> Held:
         held = Held(form, CPU, self._names[parameter])
         held.read, held.fill = partial(self._read, parameter, key), partial(self._fill, parameter, key)
@@ -157,18 +189,13 @@ class Holder:
                 parameter.copy_(whole)
         if parameter not in self._trained:
             return
+        self._marks.pop(parameter, None)
         setter = utils.safe_set_full_optimizer_state if key else utils.safe_set_full_fp32_param
         if self._is_sliced:  # here its setters of whole tensors need the processes to divide the size
             length, flat = parameter.partition_numel(), whole.flatten()
             whole = nn.functional.pad(flat, (0, length * self._team.size - len(flat))).view(-1, length)[self._team.rank]
             setter = utils.safe_set_local_optimizer_state if key else utils.safe_set_local_fp32_param
         setter(parameter, whole, *filter(None, [key]))
-
-    def _check_load(self, _: nn.Module, state: dict[str, Any], prefix: str, *__: object) -> None:
-        if any(prefix + name in state for name in self._names.values()):
-            raise PacelineError(
-                "DeepSpeed has its own copy of the weights. Load them before prepare, or by load_model."
-            )
 
 
 def holder_of(model: nn.Module) -> Holder | None:
@@ -177,3 +204,12 @@ def holder_of(model: nn.Module) -> Holder | None:
 
 def _refuse(*_: object) -> None:
     raise PacelineError("DeepSpeed holds this optimizer's state. Use accelerator.save_state and load_state.")
+
+
+def _refuse_copy(_: object) -> None:
+    raise PacelineError("A model that DeepSpeed holds cannot be copied. Copy it before prepare.")
+
+
+def _refuse_weights(module: nn.Module, state: dict[str, Any], prefix: str, *__: object) -> None:
+    if any(prefix + name in state for name, _ in module.named_parameters(recurse=False)):
+        raise PacelineError("DeepSpeed has its own copy of the weights. Load them before prepare, or by load_model.")

@@ -1,7 +1,7 @@
 """A step on DeepSpeed's engine, held to the one-process result or else refused."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from paceline.config import internals
 from paceline.config.deepspeed import BATCH_KEYS
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
+from paceline.parallel import guards
 from paceline.runtime.layout import Layout
+from paceline.runtime.team import Team
 from paceline.tensors.patch import intercept_calls
 from paceline.zero import starting
 from paceline.zero.holding import Holder
@@ -30,7 +32,7 @@ class Zero:
         self.scheduler: Any = None
         self.has_gradients = False
         self._engine: Any = None
-        self._is_inside = self._is_unclaimed = self._is_checked = False
+        self._is_unclaimed = self._is_checked = False
         self._used: set[int] = set()
         self._stepped_with: list[dict[str, Any]] | None = None
         """The optimizer's settings in a step that clipping has taken ahead of the script."""
@@ -50,8 +52,12 @@ class Zero:
         self.holder = holder
         if "scheduler" in self._content:
             self.scheduler = starting.scheduler_for(optimizer, self._content["scheduler"])
-        intercept_calls(model, self._call)
-        vars(optimizer)["zero_grad"] = self._zero_grad
+        for each in (optimizer, *model.modules()):
+            vars(each)["zero_grad"] = self._zero_grad
+        for parameter in model.parameters():
+            guards.forbid_torch_clipping(parameter)
+        if self._config.zero_stage == 3:
+            _Lockstep(model, self._world)
 
     def check_batch(self, find_sizes: Callable[[], list[int]], window: int) -> None:
         """Once, with the global batches of the loaders."""
@@ -72,8 +78,8 @@ class Zero:
         self._require_stepped()
         if _trained(self._optimizer.param_groups) != self._trained:
             raise PacelineError(f"DeepSpeed cannot freeze, unfreeze or add parameters after prepare. {_USE_SHARD}")
-        self._engine.scale(torch.zeros((), requires_grad=True).clone())  # tells it that the loss is scaled
-        reached = differentiate(self._engine.optimizer.loss_scale * self._world.size)  # it averages
+        with internals.deepspeed_backward(self._engine):
+            reached = differentiate(self._engine.optimizer.loss_scale * self._world.size)  # it averages
         advice = f"DeepSpeed would add up the gradients of different ones. {_USE_SHARD}"
         require_same("which parameters were used", self._world.exchange("backward", hash(tuple(reached))), advice)
         self._used.update(id(parameters[number]) for number in reached)
@@ -118,10 +124,12 @@ class Zero:
                     f"{name} has no gradient. PyTorch would skip it, but DeepSpeed would step it with zeros. Freeze "
                     f"it before prepare. {_USE_SHARD}"
                 )
+        self.holder.require_untouched()
         for group, settings in zip(self._twin.param_groups, _settings(self._groups), strict=True):
             group.update(settings)
         with internals.deepspeed_stepping(self._engine, limit, factor):
             self._engine.step()
+        self.holder.note_step()
         self._used.clear()
         self.has_gradients = self._is_unclaimed = False
 
@@ -138,21 +146,31 @@ class Zero:
         if self._is_unclaimed:
             raise PacelineError(f"DeepSpeed cannot drop gradients that have not been stepped on. {_USE_SHARD}")
 
-    def _call(self, _: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
-        if self._is_inside:
-            return call(*args, **kwargs)
-        if self._config.zero_stage == 3:
-            self._world.exchange("the forward of a model at ZeRO stage 3", None)
-        with self._inside():
-            return self._engine(*args, **kwargs)
 
-    @contextmanager
-    def _inside(self) -> Iterator[None]:
-        self._is_inside = True
-        try:
-            yield
-        finally:
-            self._is_inside = False
+class _Lockstep:
+    """DeepSpeed's gathers are nameless, so processes in different modules of one size would mix their weights."""
+
+    def __init__(self, model: nn.Module, team: Team) -> None:
+        self._team = team
+        self._called: list[int] = []
+        for number, module in enumerate(model.modules()):
+            if next(module.parameters(recurse=False), None) is not None:
+                module.register_forward_pre_hook(partial(self._note, number))
+        intercept_calls(model, self._call)
+
+    def _note(self, number: int, *_: object) -> None:
+        self._called.append(number)
+
+    def _call(self, _: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
+        name, has_gradients = "the forward of a model at ZeRO stage 3", torch.is_grad_enabled()
+        self._team.exchange(name, None)
+        # What is gathered in inference mode may be kept for the next step, which could not use it.
+        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+            output = call(*args, **kwargs)
+        called, self._called = hash(tuple(self._called)), []
+        advice = f"At stage 3 all must run the same ones. {_USE_SHARD}"
+        require_same("which modules ran", self._team.exchange(name, called), advice)
+        return output
 
 
 def _trained(groups: Sequence[dict[str, Any]]) -> dict[int, None]:

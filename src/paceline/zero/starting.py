@@ -45,15 +45,24 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module | None, section: Mapp
     for name, parameter in model.named_parameters():
         if parameter.dtype == torch.float64 or parameter.is_meta:
             raise PacelineError(f"DeepSpeed needs weights of at most fp32, but {name} is {parameter.dtype}.")
-    named = str(section.get("type", kind))
-    if named.lower() not in kind.lower():
+    named, given = str(section.get("type", kind)), without_auto(section.get("params", {}))
+    decouples = given.pop("adam_w_mode", True) or named.lower() == "adamw"  # DeepSpeed's Adam does by default
+    own_decouples = optimizer.defaults.get("decoupled_weight_decay", decouples)
+    decays_otherwise = section and optimizer.defaults.get("weight_decay") and decouples != own_decouples
+    if _family(named) != _family(kind) or decays_otherwise:
+        named += " with decoupled weight decay" * (named.lower() == "adam" and decouples)
         raise PacelineError(f"DeepSpeed's JSON has the optimizer {named}, but the script has {kind}.")
-    for key, value in without_auto(section.get("params", {})).items():
-        own = optimizer.defaults.get(key, value)
+    given.pop("torch_adam", None)
+    for key, value in given.items():
+        own = optimizer.defaults.get(key)
         if (list(own) if isinstance(own, tuple) else own) != value:
             raise PacelineError(
                 f"DeepSpeed's JSON has {key} {value}, but the script's optimizer {own}. Write \"auto\"."
             )
+
+
+def _family(name: str) -> str:
+    return name.lower().removeprefix("deepspeedcpu").removeprefix("fused").removesuffix("w")
 
 
 def twin_of(optimizer: Optimizer, tune: bool) -> Optimizer:

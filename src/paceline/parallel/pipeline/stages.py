@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from paceline.config.errors import PacelineError, suggest
-from paceline.parallel import blocks
+from paceline.parallel import blocks, empty, guards
 from paceline.parallel.pipeline.plans import first_blocks
 from paceline.tensors import elsewhere
 
@@ -56,15 +56,14 @@ def keep_own(model: nn.Module, process_of: Mapping[str, int], rank: int, device:
     for path, process in process_of.items():
         uses[process] += blocks.uses(model.get_submodule(path))
     everywhere = blocks.uses(model)
+    empty.cut_graphs(model)
     for name, parameter in model.named_parameters():
         owner = next((process for process in uses if uses[process][id(parameter)] == everywhere[id(parameter)]), None)
         if owner is not None:
             elsewhere.mark_as_staged(parameter)
+            guards.forbid_torch_clipping(parameter)
         if owner not in (None, rank):
-            new = nn.Parameter(elsewhere.Elsewhere(elsewhere.outline(parameter), device, name), parameter.requires_grad)
-            vars(new).update(vars(parameter))
-            parameter.grad = None
-            torch.utils.swap_tensors(parameter, new)  # so that optimizers keep it
+            empty.take_values(parameter, elsewhere.Elsewhere(elsewhere.outline(parameter), device, name))
 
 
 def by_stage(model: nn.Module, found: Mapping[str, nn.Module], stages: Mapping[str, int]) -> list[dict[str, nn.Module]]:

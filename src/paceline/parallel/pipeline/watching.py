@@ -51,11 +51,10 @@ class Watch:
                     )
 
     def follow_buffers(self, is_checked: bool) -> Callable[[], list[int]]:
-        """Returns what lists those that have changed since. Only their values tell, since BatchNorm leaves no trace."""
-        if not is_checked and (self.is_cut or not any(each.training for each in self._models)):
-            return list
-        before = self.buffers.fingerprints()
-        return lambda: [at for at, mark in enumerate(self.buffers.fingerprints()) if mark != before[at]]
+        """Returns what lists those that have changed since. BatchNorm leaves no trace but in their values."""
+        reads_values = is_checked or (not self.is_cut and any(each.training for each in self._models))
+        before = self.buffers.marks(reads_values)
+        return lambda: [at for at, mark in enumerate(self.buffers.marks(reads_values)) if mark != before[at]]
 
     def share_buffers(self, moved: list[list[int]]) -> None:
         for number in (number for numbers in moved for number in numbers if self.is_cut):

@@ -1,0 +1,1 @@
+"""Running a model that does not fit in memory."""

@@ -1,0 +1,235 @@
+"""Spreading a model over GPUs, memory and disk. The arguments are Accelerate's."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from paceline.bigmodel import headers, memory, paging, planning, quantising, streaming
+from paceline.bigmodel.crossing import OnDevice
+from paceline.bigmodel.layers import (
+    device_of,
+    every_tensor,
+    infer_auto_device_map,
+    read_device_map,
+    read_dtype,
+    require_model,
+)
+from paceline.bigmodel.placing import Placer, Weight
+from paceline.bigmodel.planning import Device
+from paceline.bigmodel.stored import Stored
+from paceline.config import kinds, settings
+from paceline.config.errors import PacelineError
+from paceline.parallel import empty
+from paceline.parallel.blocks import callable_parts
+from paceline.tensors import mapped
+from paceline.tuning import matmul
+
+M = TypeVar("M", bound=nn.Module)
+Location = str | PathLike[str]
+Values = Mapping[str, Callable[[], Tensor]]
+
+
+def load_checkpoint_and_dispatch(
+    model: M,
+    checkpoint: Location,
+    device_map: str | Mapping[str, Any] | None = None,
+    max_memory: Mapping[Any, int | str] | None = None,
+    no_split_module_classes: Sequence[str] | None = None,
+    offload_folder: Location | None = None,
+    offload_buffers: bool = False,
+    dtype: str | torch.dtype | None = None,
+    offload_state_dict: bool | None = None,
+    skip_keys: str | Sequence[str] | None = None,
+    preload_module_classes: Sequence[str] | None = None,
+    force_hooks: bool = False,
+    strict: bool = False,
+    full_state_dict: bool = True,
+    broadcast_from_rank0: bool = False,
+    *,
+    activation_memory: int | str | None = None,
+    quantization: str | None = None,
+) -> M:
+    """Fill a model, which may be empty, from a file, a folder or a Hub id. Weights on the host are not copied."""
+    require_model(model)
+    if broadcast_from_rank0 or not full_state_dict:
+        raise PacelineError("Each process reads whole weights from the files itself. For shards, use load_model.")
+    stored = Stored(headers.read_entries(checkpoint), str(checkpoint))
+    live = model.state_dict()
+    stored.match(model, live, strict)
+    if device_map is None and max_memory is None:
+        device_map = {"": "cpu"}
+    if not isinstance(device_map, Mapping):
+        options: Any = {"activation_memory": activation_memory, "quantization": quantization}
+        strategy = kinds.one_of(*planning.STRATEGIES).read(device_map or "auto", "device_map")
+        device_map = infer_auto_device_map(
+            model, max_memory, no_split_module_classes, dtype, strategy=strategy, **options
+        )
+    budgets = {} if max_memory is None else memory.for_weights(memory.read_budgets(max_memory), activation_memory)
+    values = {name: partial(stored.tensor, name) for name in stored.entries}
+    if unknown := values.keys() - dict(every_tensor(model)).keys():
+        raise PacelineError(f"{min(unknown)} is state that only the model's own load_state_dict can load.")
+    places = read_device_map(model, device_map)
+    placer = _placer(places, None, offload_folder)
+    placer.dtype, placer.quantization = read_dtype(dtype), quantization
+    # torch.save overwrites a file in place, which would pull the weights from under the model that it saves.
+    placer.may_stay_mapped = lambda name: name not in values or stored.entries[name].strides is None
+    budget = budgets.get("cpu", getattr(device_map, "host_budget", None))
+    return _dispatch(model, places, placer, values, budget, offload_buffers, skip_keys, force_hooks)
+
+
+def dispatch_model(
+    model: M,
+    device_map: Mapping[str, Any],
+    main_device: Any = None,
+    state_dict: Mapping[str, Tensor] | None = None,
+    offload_dir: Location | None = None,
+    offload_index: Mapping[str, Any] | None = None,
+    offload_buffers: bool = False,
+    skip_keys: str | Sequence[str] | None = None,
+    preload_module_classes: Sequence[str] | None = None,
+    force_hooks: bool = False,
+) -> M:
+    """Spread a model that has its weights. Any that it lacks come from `state_dict` or from an offload index."""
+    require_model(model)
+    places, given = read_device_map(model, device_map), dict(state_dict or {})
+    values: dict[str, Callable[[], Tensor]] = {name: tensor.detach for name, tensor in given.items()}
+    lacking = {name: tensor for name, tensor in every_tensor(model) if tensor.is_meta and name not in given}
+    if lacking and (entries := headers.read_offloaded(offload_dir, offload_index)):
+        stored = Stored({name: entries[name] for name in lacking.keys() & entries}, "its offloaded weights")
+        stored.match(model, lacking, strict=True)
+        values |= {name: partial(stored.tensor, name) for name in stored.entries}
+    for name, tensor in every_tensor(model):
+        if name in given and given[name].shape != tensor.shape:
+            raise PacelineError(f"{name} is {tuple(tensor.shape)} here, but {tuple(given[name].shape)} in state_dict.")
+    placer, budget = _placer(places, main_device, offload_dir), getattr(device_map, "host_budget", None)
+    return _dispatch(model, places, placer, values, budget, offload_buffers, skip_keys, force_hooks)
+
+
+def cpu_offload(
+    model: M,
+    execution_device: Any = None,
+    offload_buffers: bool = False,
+    state_dict: Mapping[str, Tensor] | None = None,
+    preload_module_classes: Sequence[str] | None = None,
+) -> M:
+    """Keep all weights in the host's memory, and stream them to the device: by default, the one that they are on."""
+    return dispatch_model(model, {"": "cpu"}, _or_own(execution_device, model), state_dict, None, None, offload_buffers)
+
+
+def disk_offload(
+    model: M,
+    offload_dir: Location,
+    execution_device: Any = None,
+    offload_buffers: bool = False,
+    preload_module_classes: Sequence[str] | None = None,
+) -> M:
+    """Keep all weights on disk, and run on the device: by default, the one that they are on."""
+    device = _or_own(execution_device, model)
+    return dispatch_model(model, {"": "disk"}, device, None, offload_dir, None, offload_buffers)
+
+
+def _or_own(device: Any, model: nn.Module) -> Any:
+    require_model(model)
+    own = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
+    return own if device is None else device
+
+
+def _placer(device_map: Mapping[str, Device], main_device: Any, folder: Any) -> Placer:
+    devices = [memory.torch_device(each) for each in device_map.values() if each not in ("cpu", "disk")]
+    main = next(iter(devices), torch.device("cpu")) if main_device is None else memory.execution_device(main_device)
+    return Placer(main, streaming.link_maker(main) is not None, folder)
+
+
+def _dispatch(
+    model: M,
+    device_map: dict[str, Device],
+    placer: Placer,
+    values: Values,
+    budget: int | None,
+    offload_buffers: bool,
+    skip_keys: Any,
+    force_hooks: bool,
+) -> M:
+    weights = placer.find(model, device_map, offload_buffers)
+    with torch.inference_mode(False):
+        on_host = placer.place(model, weights, values)
+        if on_host:
+            _stream(model, on_host, placer.main, budget)
+    parts = [each for weight in weights for each in _plain_parts(weight.tensor)]
+    paging.watch(model, [*parts, *(each for _, value in on_host for each in _plain_parts(value))])
+    if not placer.streams:
+        _page(model, weights, budget)
+        if settings.resolve({}).tune and matmul.onednn_is_faster():
+            matmul.use_onednn(model)
+    for weight in (each for each in weights if each.place in ("cpu", "disk")):
+        if on_host or any(map(mapped.pages_of, _plain_parts(weight.tensor))):
+            mapped.mark_as_offloaded(weight.tensor)
+    if force_hooks or on_host or len({each.device for each in parts}) > 1:
+        _move_inputs(model, device_map, placer.main, skip_keys)
+    empty.note_filled(model)
+    vars(model)["hf_device_map"] = device_map
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        # Given a map, transformers' generate would ask Accelerate for a hook, unless the encoder has one.
+        vars(model.get_encoder()).setdefault("_hf_hook", SimpleNamespace())  # type: ignore[operator]
+    return model
+
+
+def _page(model: nn.Module, weights: list[Weight], budget: int | None) -> None:
+    units: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
+    resident = 0
+    for weight in weights:
+        for part in _plain_parts(weight.tensor):
+            if weight.place == "disk" and mapped.pages_of(part):
+                units[_owners(weight)].append(part)
+            else:
+                resident += part.nbytes
+    paging.page(model, [paging.Unit(*each) for each in units.items()], resident, budget)
+
+
+def _stream(model: nn.Module, on_host: list[tuple[Weight, Tensor]], device: torch.device, budget: int | None) -> None:
+    layers: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
+    for weight, value in on_host:
+        layers[_owners(weight)] += _plain_parts(value)
+    make_link, size = streaming.link_maker(device), sum(each.nbytes for layer in layers.values() for each in layer)
+    assert make_link is not None
+    is_short = size > min(memory.free_host_memory(), size if budget is None else budget)
+    streamer = streaming.Streamer(list(layers.values()), make_link(), is_short)
+    stand_ins = {owners: iter(streamer.stand_ins(number)) for number, owners in enumerate(layers)}
+    for weight, value in on_host:
+        weight.assign(quantising.map_plain(partial(_next_of, stand_ins[_owners(weight)]), value))
+    for path in {path for owners in layers for path in owners}:
+        model.get_submodule(path).register_state_dict_post_hook(streaming.put_host_tensors)
+
+
+def _move_inputs(model: nn.Module, device_map: Mapping[str, Device], main: torch.device, skip_keys: Any) -> None:
+    """At each module that the map names, and each that has weights, since a model's methods may call those directly."""
+    skip_keys = getattr(model, "_skip_keys_device_placement", None) if skip_keys is None else skip_keys
+    skipped, roots = kinds.NAMES.read(skip_keys or (), "skip_keys"), list(callable_parts(model))
+    named = {part for path, each in model.named_modules() if path in device_map for part in callable_parts(each)}
+    for path, module in model.named_modules():
+        own = next(module.parameters(recurse=False), None)
+        if own is not None or module in named or module in roots:
+            first = next(module.parameters(), None) if own is None else own
+            place = device_of(path, device_map)
+            planned = main if place is None or place in ("cpu", "disk") else memory.torch_device(place)
+            OnDevice(module, planned if first is None else first.device, skipped, returns=module in roots)
+
+
+def _owners(weight: Weight) -> tuple[str, ...]:
+    return tuple(name.rpartition(".")[0] for name in weight.names)
+
+
+def _next_of(stand_ins: Iterator[Tensor], _: Tensor) -> Tensor:
+    return next(stand_ins)
+
+
+def _plain_parts(tensor: Tensor) -> list[Tensor]:
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [each for name in tensor.__tensor_flatten__()[0] for each in _plain_parts(getattr(tensor, name))]

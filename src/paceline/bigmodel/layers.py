@@ -1,0 +1,111 @@
+"""A model as the planner sees it, and device maps."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.bigmodel import memory, planning, quantising
+from paceline.bigmodel.planning import Device, Layer, lineage
+from paceline.config import kinds
+from paceline.config.errors import PacelineError, some_of, suggest
+from paceline.parallel.blocks import find_blocks
+from paceline.tensors.weights import tie_key
+
+
+class DeviceMap(dict[str, Device]):
+    """It remembers its plan's budget, so that streaming keeps within it."""
+
+    host_budget: int | None = None
+
+
+def infer_auto_device_map(
+    model: nn.Module,
+    max_memory: Mapping[Any, int | str] | None = None,
+    no_split_module_classes: Sequence[str] | None = None,
+    dtype: str | torch.dtype | None = None,
+    special_dtypes: Mapping[str, str | torch.dtype] | None = None,
+    verbose: bool = False,
+    clean_result: bool = True,
+    offload_buffers: bool = False,
+    fallback_allocation: bool = False,
+    *,
+    strategy: str = "sequential",
+    activation_memory: int | str | None = None,
+    quantization: str | None = None,
+) -> dict[str, Device]:
+    """A device for each part of the model: GPUs first, then "cpu", then "disk". The model may be empty."""
+    require_model(model)
+    strategy = kinds.one_of(*planning.STRATEGIES).read(strategy, "The strategy")
+    budgets = memory.for_weights(memory.read_budgets(max_memory), activation_memory)
+    usual, special = read_dtype(dtype), {name: read_dtype(each) for name, each in (special_dtypes or {}).items()}
+    quantised = quantising.choose(model, quantization)
+
+    def size_of(name: str, tensor: Tensor) -> int:
+        if name in quantised:
+            return quantising.size_of(tensor, str(quantization))
+        return tensor.numel() * (special.get(name) or (tensor.is_floating_point() and usual) or tensor.dtype).itemsize
+
+    whole = set(_kept_whole(model, no_split_module_classes))
+    layers = [
+        Layer(path, {tie_key(tensor): size_of(name, tensor) for name, tensor in tensors})
+        for path, tensors in _layers(model, "", whole)
+    ]
+    chosen = planning.plan(layers, budgets, strategy, fallback_allocation)
+    for layer in layers if verbose else ():
+        print(f"{layer.path}: {kinds.show_bytes(sum(layer.tensors.values()))} on {chosen[layer.path]}")
+    device_map = DeviceMap(planning.shorten(chosen) if clean_result else chosen)
+    device_map.host_budget = budgets.get("cpu", 0)
+    return device_map
+
+
+def read_device_map(model: nn.Module, device_map: Any) -> dict[str, Device]:
+    """Checked to cover the model."""
+    if not isinstance(device_map, Mapping):
+        raise PacelineError(f"device_map is {device_map!r}, but must map the paths of modules to devices.")
+    tensors = [name for name, _ in every_tensor(model)]
+    known = {*tensors, *(name for name, _ in model.named_modules(remove_duplicate=False))}
+    for path in (each for each in device_map if each not in known):
+        raise PacelineError(f"device_map names {path!r}, which is not in the model.{suggest(str(path), known)}")
+    if lacking := [name for name in model.state_dict() if name in known and not device_map.keys() & lineage(name)]:
+        raise PacelineError(f"device_map has no device for {some_of(lacking)}.")
+    return {path: memory.name_device(device, "device_map") for path, device in device_map.items()}
+
+
+def device_of(path: str, device_map: Mapping[str, Device]) -> Device | None:
+    return next((device_map[each] for each in reversed(lineage(path)) if each in device_map), None)
+
+
+def every_tensor(module: nn.Module, prefix: str = "", recurse: bool = True) -> list[tuple[str, Tensor]]:
+    """Parameters and buffers, under each of their names."""
+    return [*module.named_parameters(prefix, recurse, False), *module.named_buffers(prefix, recurse, False)]
+
+
+def read_dtype(value: Any) -> torch.dtype | None:
+    dtype = getattr(torch, kinds.word(value).removeprefix("torch."), None)
+    if value is not None and not isinstance(dtype, torch.dtype):
+        raise PacelineError(f"The dtype {value!r} is none of torch's, such as 'bfloat16'.")
+    return dtype
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise PacelineError(f"The model must be an nn.Module, but is a {type(model).__name__}.")
+
+
+def _kept_whole(model: nn.Module, classes: Any) -> list[nn.Module]:
+    if classes is None:
+        return list(find_blocks(model, ()).values())
+    names = kinds.NAMES.read(classes, "no_split_module_classes")
+    return [each for each in model.modules() if type(each).__name__ in names]
+
+
+def _layers(module: nn.Module, path: str, whole: set[nn.Module]) -> Iterator[tuple[str, list[tuple[str, Tensor]]]]:
+    children = [(name, each) for name, each in module.named_modules(remove_duplicate=False) if name and "." not in name]
+    if module in whole or not children:
+        yield path, every_tensor(module, path)
+        return
+    yield from ((name, [(name, tensor)]) for name, tensor in every_tensor(module, path, recurse=False))
+    for name, child in children:
+        yield from _layers(child, f"{path}.{name}".lstrip("."), whole)

@@ -1,0 +1,207 @@
+"""Weights that stay on the host, and are brought to a device for each use.
+
+To torch such a weight is on the device. Any operation on it fetches its layer, whoever runs it, and autograd keeps
+the stand-in and not the copy. So no use can miss it, and a backward pass streams too.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, cycle
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from paceline.bigmodel.feeding import Feeder
+from paceline.config import internals
+from paceline.config.errors import PacelineError
+from paceline.tensors import elsewhere, mapped, nested
+from paceline.tensors.weights import as_bytes
+
+_ALIGNMENT = 256
+_STAGING_BYTES = 32 * 2**20
+
+
+class Copy(NamedTuple):
+    """A layer on the device."""
+
+    data: Tensor
+    wait: Callable[[], None]
+    """Makes the caller's later work on the device wait for it."""
+
+
+class Link:
+    """Copies at once, on any device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def copy(self, parts: Sequence[tuple[int, Tensor]], size: int) -> Copy:
+        """`parts` are bytes, each with its offset."""
+        data = torch.empty(size, dtype=torch.uint8, device=self.device)
+        for offset, part in parts:
+            data[offset : offset + len(part)].copy_(part)
+        return Copy(data, lambda: None)
+
+
+class PinnedLink(Link):
+    """Fills one pinned buffer while the other crosses the bus, on a stream beside the one that computes."""
+
+    def __init__(self, device: torch.device, module: Any, pins: bool = True) -> None:
+        """`module` is the device's, such as `torch.cuda`."""
+        super().__init__(device)
+        self._module, self._stream = module, module.Stream(device)
+        buffers = (torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pins) for _ in range(2))
+        self._length = _STAGING_BYTES
+        self._buffers = cycle([(buffer, module.Event()) for buffer in buffers])
+
+    def copy(self, parts: Sequence[tuple[int, Tensor]], size: int) -> Copy:
+        with self._module.stream(self._stream):
+            data = torch.empty(size, dtype=torch.uint8, device=self.device)
+            for start in range(0, size, self._length):
+                (buffer, sent), end = next(self._buffers), min(start + self._length, size)
+                sent.synchronize()
+                for offset, part in parts:
+                    if (low := max(start, offset)) < (high := min(end, offset + len(part))):
+                        buffer[low - start : high - start].copy_(part[low - offset : high - offset])
+                data[start:end].copy_(buffer[: end - start], non_blocking=True)
+                sent.record(self._stream)
+            (arrived := self._module.Event()).record(self._stream)
+
+        def wait() -> None:
+            (computing := self._module.current_stream(self.device)).wait_event(arrived)
+            if not data.is_cpu:
+                data.record_stream(computing)  # or its memory could be given to the next layer too early
+
+        return Copy(data, wait)
+
+
+def link_maker(device: torch.device) -> Callable[[], Link] | None:
+    """None for the CPU, which uses weights where they lie."""
+    if device.type in ("cuda", "xpu"):
+        return partial(PinnedLink, device, torch.get_device_module(device))
+    return None if device.type == "cpu" else partial(Link, device)
+
+
+def put_host_tensors(module: torch.nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
+    """A hook on `state_dict`, so that whatever saves it gets plain tensors."""
+    for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if isinstance(value := state.get(prefix + name), Streamed) and not isinstance(value, torch.nn.Parameter):
+            state[prefix + name] = value.on_host()
+
+
+class Streamer:
+    def __init__(self, layers: Sequence[Sequence[Tensor]], link: Link, is_short_of_memory: bool) -> None:
+        """`layers` hold contiguous tensors on the host. If that is short of memory, mapped ones are let go of."""
+        self.device, self._link, self._layers, self._releases = link.device, link, layers, is_short_of_memory
+        self._offsets = [
+            [0, *accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in layer)] for layer in layers
+        ]
+        sizes = [offsets[-1] for offsets in self._offsets]
+        self._feeder = Feeder(self, sizes, 2 * max(sizes))
+
+    def stand_ins(self, layer: int) -> list[Tensor]:
+        places = zip(self._layers[layer], self._offsets[layer], strict=False)
+        return [Streamed(elsewhere.outline(host), _Home(self, layer, offset, host)) for host, offset in places]
+
+    def on_device(self, layer: int) -> Tensor:
+        copy = self._feeder.get(layer)
+        copy.wait()
+        return copy.data
+
+    def fetch(self, layer: int) -> Copy:
+        tensors, offsets = self._layers[layer], self._offsets[layer]
+        for pages in filter(None, map(mapped.pages_of, tensors)):
+            pages.read()
+        return self._link.copy(list(zip(offsets, map(as_bytes, tensors), strict=False)), offsets[-1])
+
+    def drop(self, layer: int) -> None:
+        for tensor in self._layers[layer] if self._releases else ():
+            mapped.release(tensor)
+
+    def note_change(self, layer: int) -> None:
+        self._feeder.forget(layer)
+
+
+class _Home(NamedTuple):
+    streamer: Streamer
+    layer: int
+    offset: int
+    host: Tensor
+
+
+class Streamed(Tensor):
+    _like: Tensor
+    """On the meta device: which view of the weight this is."""
+    _home: _Home
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION
+
+    def __new__(cls, like: Tensor, home: _Home) -> Self:
+        self: Self = internals.tensor_without_memory(cls, like, home.streamer.device)
+        self._like, self._home = like, home
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if operator.is_view and isinstance(first := args[0], Streamed):
+            with torch.inference_mode(first.is_inference()):  # a view must be of its base's kind
+                views = operator(first._like, *args[1:], **kwargs)
+                return nested.map_tensors(lambda like: cls(like, first._home), views)
+        written = [
+            each
+            for each in nested.tensors(internals.written_arguments(operator, args, kwargs))
+            if isinstance(each, Streamed)
+        ]
+        if written and torch.Tag.inplace_view in operator.tags:
+            raise PacelineError(f"{operator} would change the shape of an offloaded weight. Use its plain form.")
+        real = {id(each): each.fetched() for each in nested.tensors((args, kwargs)) if isinstance(each, Streamed)}
+        real_args, real_kwargs = nested.map_tensors(lambda each: real.get(id(each), each), (args, kwargs))
+        result = operator(*real_args, **real_kwargs)
+        for each in written:
+            if not torch.equal(host := each.on_host(), values := real[id(each)].cpu()):  # a write would take memory
+                host.copy_(values)
+            each._home.streamer.note_change(each._home.layer)
+        return written[0] if written and result is real[id(written[0])] else result
+
+    def fetched(self) -> Tensor:
+        streamer, layer, offset, host = self._home
+        return self._viewing(streamer.on_device(layer)[offset : offset + host.nbytes])
+
+    def on_host(self) -> Tensor:
+        """With no copy."""
+        return self._viewing(as_bytes(self._home.host))
+
+    def _viewing(self, data: Tensor) -> Tensor:
+        like, flat = self._like, data.view(self.dtype)
+        return flat.as_strided(like.shape, like.stride(), flat.storage_offset() + like.storage_offset())
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise PacelineError("An offloaded model cannot be moved or cast. Dispatch it where and as you want it.")
+        if not (isinstance(value, Streamed) and value._home is self._home):
+            self.detach().copy_(value)
+
+    def data_ptr(self) -> int:
+        raise PacelineError("An offloaded weight has no address on the device. Give a custom kernel its clone().")
+
+    def tolist(self) -> Any:
+        return self.on_host().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_plain(self.on_host()).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._as_plain(self.fetched().clone())
+
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
+        return f"Streamed({self.on_host()!r}, device={self.device})"
+
+    def _as_plain(self, values: Tensor) -> Tensor:
+        return torch.nn.Parameter(values, self.requires_grad) if isinstance(self, torch.nn.Parameter) else values
