@@ -2,61 +2,98 @@
 
 import json
 import math
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
-from offload_worker import read_in_sequence, write_large
+from offload_worker import write_large
 
 WORKER = Path(__file__).with_name("offload_worker.py")
+WAYS = {
+    "torch": "In memory, plain PyTorch",
+    "accelerate": "Accelerate's `disk_offload`",
+    "transformers": "Accelerate, through `from_pretrained(device_map=...)`",
+    "paceline": "Paceline from disk",
+}
 
 
-def run(options, name, library, folder, *rest):
+def run(options, name, library, folder, *rest, before=None):
+    """None if the kernel killed it."""
     python = sys.executable if library == "paceline" else options.peer
     result = folder / "result.json"
-    job = subprocess.run([python, WORKER, name, library, folder, result, *rest], capture_output=True, text=True)
-    if job.returncode:
-        sys.exit(f"{name} on {library} failed:\n{job.stderr}")
+    command = [python, WORKER, name, library, folder, result, *rest]
+    job = subprocess.run(command, capture_output=True, text=True, preexec_fn=before)
     shutil.rmtree(folder / "offload", ignore_errors=True)
-    return json.loads(result.read_text())
+    if job.returncode not in (0, -signal.SIGKILL):
+        sys.exit(f"{name} on {library} failed:\n{job.stderr}")
+    return None if job.returncode else json.loads(result.read_text())
 
 
 def bench_decoding(options, spread):
-    rounds = []
-    for _ in range(options.rounds):
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            rounds.append([run(options, "decode", each, Path(folder)) for each in ("torch", "accelerate", "paceline")])
-    if len({str(each["output"]) for sides in rounds for each in sides}) > 1:
-        sys.exit("The three did not decode the same tokens.")
-    print("| GPT-2 | In memory | Accelerate from disk | Paceline from disk | Speed-up | Against memory |")
-    print("|---|---|---|---|---|---|")
-    for title, key in (("A token", "token_ms"), ("From nothing to the first token", "first_ms")):
-        times = " | ".join(f"{median(sides[at][key] for sides in rounds):.0f} ms" for at in range(3))
-        ratios = (spread([sides[at][key] / sides[2][key] for sides in rounds]) for at in (1, 0))
-        print(f"| {title} | {times} | {' | '.join(ratios)} |", flush=True)
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        rounds = [{each: run(options, "decode", each, Path(folder)) for each in WAYS} for _ in range(options.rounds)]
+    if len({str(each["output"]) for sides in rounds for each in sides.values()}) > 1:
+        sys.exit("They did not decode the same tokens.")
+    print("| GPT-2 | A token | Paceline's speed-up | To the first token | Paceline's speed-up |")
+    print("|---|---|---|---|---|")
+    for way, title in WAYS.items():
+        cells = []
+        for key in ("token_ms", "first_ms"):
+            ratio = spread([each[way][key] / each["paceline"][key] for each in rounds])
+            cells += [f"{median(each[way][key] for each in rounds):.0f} ms", ratio * (way != "paceline")]
+        print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
 def bench_large(options, spread):
-    runs = {"accelerate": [], "paceline": []}
-    with tempfile.TemporaryDirectory(dir=options.folder) as name:
+    print("| Limit | Library | Load | Streamed | A cold pass | Reading that | Ratio | Peak gained | Whole process |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory(dir=options.folder) as name, container() as enter:
         write_large(folder := Path(name))
-        for _ in range(options.rounds):
+        limits = {"`max_memory`": (["1GB"], None)} | ({"A container": ([], enter)} if enter else {})
+        outputs = []
+        for title, (budget, before) in limits.items():
+            runs = {"accelerate": [], "paceline": []}
+            for library in [*runs] * options.rounds:
+                if result := run(options, "large", library, folder, *budget, before=before):
+                    outputs.append(result.pop("output"))
+                    runs[library].append(result)
             for library, results in runs.items():
-                results.append(result := run(options, "large", library, folder, "1GB"))
-                result["read_s"] = read_in_sequence(folder, result["streamed"])
-    outputs = [results[0]["output"] for results in runs.values()]
-    if not all(math.isclose(*pair, abs_tol=1e-3) for pair in zip(*outputs, strict=True)):
-        sys.exit(f"The two gave different outputs: {outputs}")
-    print("| 4.3 GB in 1 GB | Load | Streamed | A cold pass | Reading that | Ratio | Memory gained | Whole process |")
-    print("|---|---|---|---|---|---|---|---|")
-    for library, results in runs.items():
-        middle = {key: median(each[key] for each in results) for key in results[0] if key != "output"}
-        print(
-            f"| {library} | {middle['load_s']:.2f} s | {middle['streamed'] / 1e9:.2f} GB | {middle['pass_s']:.2f} s "
-            f"| {middle['read_s']:.2f} s | {spread([each['pass_s'] / each['read_s'] for each in results])} "
-            f"| {middle['growth'] / 1e6:.0f} MB | {middle['peak'] / 1e6:.0f} MB |",
-            flush=True,
-        )
+                print(f"| {title} | {library} | {_cells(results, options.rounds, spread)} |", flush=True)
+    if not all(math.isclose(min(each), max(each), abs_tol=1e-3) for each in zip(*outputs, strict=True)):
+        sys.exit(f"They gave different outputs: {outputs}")
+
+
+def _cells(results, rounds, spread):
+    if len(results) < rounds:
+        return f"Killed in {rounds - len(results)} of {rounds} runs"
+    middle = {key: median(each[key] for each in results) for key in results[0]}
+    ratio = spread([each["pass_s"] / each["read_s"] for each in results]) if middle["streamed"] else ""
+    return (
+        f"{middle['load_s']:.2f} s | {middle['streamed'] / 1e9:.2f} GB | {middle['pass_s']:.2f} s | "
+        f"{middle['read_s']:.2f} s | {ratio} | "
+        f"{middle['growth'] / 1e6:.0f} MB | {middle['peak'] / 1e6:.0f} MB"
+    )
+
+
+@contextmanager
+def container():
+    """Yields what puts a process into a control group of 1 GB, or None without the right to make one."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    place, limit = ("memory" + groups["memory"], "limit_in_bytes") if "memory" in groups else (groups[""], "max")
+    group = Path(f"/sys/fs/cgroup/{place}/paceline-{os.getpid()}")
+    try:
+        group.mkdir()
+        (group / f"memory.{limit}").write_text(str(10**9))
+    except OSError:
+        yield None
+    else:
+        yield lambda: (group / "cgroup.procs").write_text("0")
+    finally:
+        with suppress(OSError):
+            group.rmdir()

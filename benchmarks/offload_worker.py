@@ -1,6 +1,6 @@
 """One run of the offload benchmarks.
 
-Usage: offload_worker.py {decode,large} {paceline,accelerate,torch} FOLDER RESULT_FILE [BUDGET]
+Usage: offload_worker.py {decode,large} {paceline,accelerate,transformers,torch} FOLDER RESULT_FILE [BUDGET]
 """
 
 import json
@@ -55,9 +55,9 @@ def read_in_sequence(folder, size):
     """Seconds for the last `size` bytes of the checkpoint, from a cold cache."""
     empty_cache(folder)
     buffer, began = bytearray(2**22), time.perf_counter()
-    for path in reversed(sorted(folder.glob("*.safetensors"))):
+    for path in sorted(folder.glob("*.safetensors"), reverse=True):
         with path.open("rb", buffering=0) as file:
-            file.seek(max(path.stat().st_size - max(size, 0), 0))
+            file.seek(max(path.stat().st_size - size, 0))
             while length := file.readinto(buffer):
                 size -= length
     return time.perf_counter() - began
@@ -74,19 +74,20 @@ def decode(library, folder):
     checkpoint = snapshot_download(GPT2, allow_patterns=["config.json", "model.safetensors"])
     config, kind = transformers.AutoConfig.from_pretrained(checkpoint), transformers.GPT2LMHeadModel
     prompt, options = torch.arange(100, 108)[None], {"do_sample": False, "pad_token_id": 0}
-    tool = None if library == "torch" else import_module(library)
-    build_empty = tool and tool.init_empty_weights
+    tool = import_module("paceline" if library == "paceline" else "accelerate")
+    build_empty, load = tool.init_empty_weights, tool.load_checkpoint_and_dispatch
 
     began = time.perf_counter()
     if library == "paceline":
         with build_empty():
             model = kind(config).eval()
-        tool.load_checkpoint_and_dispatch(model, checkpoint, {"": "disk"})
+        load(model, checkpoint, {"": "disk"})
+    elif library == "transformers":  # on Accelerate, whose own loader fails on this file
+        model = kind.from_pretrained(checkpoint, device_map={"": "disk"}, offload_folder=folder / "offload")
     else:
-        # Accelerate's own loader cannot read this file, whose names lack the model's prefix.
         model = kind.from_pretrained(checkpoint)
-        if tool:
-            tool.disk_offload(model, folder)
+        if library == "accelerate":
+            tool.disk_offload(model, folder / "offload")
     model.generate(prompt, max_new_tokens=1, **options)
     first, times = time.perf_counter() - began, []
     for _ in range(3):
@@ -99,24 +100,27 @@ def decode(library, folder):
 def large(library, folder, budget=None):
     tool = import_module(library)
     empty_cache(folder)
+    load_and_dispatch = tool.load_checkpoint_and_dispatch
     before, began = kibibytes("VmRSS"), time.perf_counter()
     with tool.init_empty_weights():
         model = nn.Sequential(*(Block() for _ in range(LAYERS)))
     options = {"no_split_module_classes": ["Block"], "offload_folder": folder / "offload"}
-    tool.load_checkpoint_and_dispatch(model, str(folder), "auto", budget and {"cpu": budget}, **options)
-    load, times = time.perf_counter() - began, []
+    load_and_dispatch(model, str(folder), "auto", budget and {"cpu": budget}, **options)
+    load, times, reads = time.perf_counter() - began, [], []
+    on_disk = [path for path, device in model.hf_device_map.items() if device == "disk"]
+    streamed = sum(each.nbytes for path in on_disk for each in model.get_submodule(path).parameters())
     x = torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(0))
-    for _ in range(4):
+    for _ in range(8):  # in turns, since a virtual disk's speed drifts
+        reads.append(read_in_sequence(folder, streamed))
         empty_cache(folder)
         began = time.perf_counter()
         with torch.no_grad():
             output = model(x)
         times.append(time.perf_counter() - began)
-    on_disk = [path for path, device in model.hf_device_map.items() if device == "disk"]
-    streamed = sum(each.nbytes for path in on_disk for each in model.get_submodule(path).parameters())
     return {
         "load_s": load,
         "pass_s": statistics.median(times[1:]),
+        "read_s": statistics.median(reads[1:]),
         "streamed": streamed,
         "peak": kibibytes("VmHWM") * 1024,
         "growth": (kibibytes("VmHWM") - before) * 1024,

@@ -176,7 +176,8 @@ def _dispatch(
     vars(model)["hf_device_map"] = device_map
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         # Given a map, transformers' generate would ask Accelerate for a hook, unless the encoder has one.
-        vars(model.get_encoder()).setdefault("_hf_hook", SimpleNamespace())  # type: ignore[operator]
+        encoder: Any = model.get_encoder()  # type: ignore[operator]
+        vars(encoder).setdefault("_hf_hook", SimpleNamespace())
     return model
 
 

@@ -66,14 +66,12 @@ class _Pager:
         self._seen_at = [0] * len(units)
         self.clock = 0
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def need(self, numbers: Iterable[int], *_: object) -> None:
         self.clock += 1
         for number in numbers:
             self._seen_at[number] = self.clock
             self._feeder.get(number)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def sweep(self, numbers: Iterable[int], since: int) -> None:
         """A module that was not called may have had its weights used by one above it."""
         unseen = [each for each in numbers if self._seen_at[each] < since]
@@ -96,6 +94,8 @@ class _Paged(ForwardPatch):
         self._pager, self._owned, self._below = pager, owned, below
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.inner(*args, **kwargs)
         self._pager.need(self._owned)
         began = self._pager.clock
         output = self.inner(*args, **kwargs)

@@ -78,7 +78,9 @@ class Pages(NamedTuple):
 
     def read(self) -> None:
         """Returns when they are in memory. Other threads go on meanwhile."""
-        if _advise(self, _POPULATE_READ if _IS_LINUX else mmap.MADV_WILLNEED):  # Linux has it from 5.14
+        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_SEQUENTIAL) if _IS_LINUX else ():  # for reads of 2 MiB
+            _advise(self, advice)
+        if not _IS_LINUX or _advise(self, _POPULATE_READ):  # which Linux has from 5.14
             _advise(self, mmap.MADV_WILLNEED)
 
     def release(self, from_cache: bool = False) -> None:
