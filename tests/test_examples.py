@@ -22,6 +22,18 @@ def test_sharded_finetuning_has_the_losses_of_one_process_in_a_quarter_of_its_by
     assert len(one) == 3 and four[:2] == pytest.approx(one[:2], abs=2e-4) and four[2] <= 0.3 * one[2]
 
 
+def test_generation_gives_the_same_answers_in_order_on_any_number_of_processes():
+    one, three = (launch("-n", n, EXAMPLES / "generate_in_parallel.py", check=True).stdout for n in (1, 3))
+    assert [line[:26] for line in one.splitlines()] == [line[:26] for line in three.splitlines()]
+    assert len(one.splitlines()) == 5 and "Paris" in one.splitlines()[0]
+
+
+def test_generation_within_a_budget():
+    output = launch(EXAMPLES / "generate_within_budget.py", check=True).stdout
+    size, gained = map(int, re.findall(r"(\d+) MB", output))
+    assert "'disk'" in output and gained < 400 < size
+
+
 def test_finetuning_on_a_file_saved_on_windows(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_text(topics["assignment"], encoding="utf-8-sig", newline="\r\n")

@@ -1,16 +1,19 @@
 """The promise on CUDA. Nothing is downloaded. The reference is plain PyTorch on the CPU."""
 
+import copy
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
+from big import TOKENS, Net, empty, with_adapters
 from fixtures.make import Box
 from layouts import Llama, Tower, expected, in_layout, train
 from resuming import Script, assert_resumes
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from support import (
     PACELINE,
     Plain,
@@ -28,7 +31,18 @@ from support import (
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import Accelerator, DeepSpeed, Parallelism, init_empty_weights, notebook_launcher, set_seed
+from paceline import (
+    Accelerator,
+    DeepSpeed,
+    Parallelism,
+    cpu_offload_with_hook,
+    dispatch_model,
+    infer_auto_device_map,
+    init_empty_weights,
+    load_checkpoint_and_dispatch,
+    notebook_launcher,
+    set_seed,
+)
 
 pytestmark = pytest.mark.gpu
 PROCESSES = pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.gpu(count=2))])
@@ -252,6 +266,57 @@ def test_empty_model_is_sharded_filled_and_trained(tmp_path, offloads):
 @pytest.mark.parametrize("options", [{"activation_checkpointing": True}, {"compile": True}])
 def test_recomputed_or_compiled_blocks(options):
     assert_all_close(on_cpu(on(1, train, Tower, **options)), expected(train, Tower), 1e-7)
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_weights_are_streamed_for_inference_and_for_lora(tmp_path, place):
+    def gradient(model):
+        model = with_adapters(model)
+        with ThreadPoolExecutor(3) as threads:
+            outputs = list(threads.map(model, [TOKENS] * 6))
+        sum(each.square().mean() for each in outputs).backward()
+        return outputs[-1].detach(), model.layers[0].called.up.grad.cpu()
+
+    save_model(Net(), tmp_path / "model.safetensors")
+    model = load_checkpoint_and_dispatch(empty(), tmp_path, {"": place, "layers.0": 0})
+    assert model.layers[2].called.weight.is_cuda and model.state_dict()["layers.2.called.weight"].is_cpu
+    torch.testing.assert_close(gradient(model), gradient(Net()), atol=1e-2, rtol=1e-3)
+
+
+def test_streaming_keeps_within_the_gpus_budget():
+    model, x = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(32))), torch.randn(4, 2048)
+    expected, _ = model(x).detach(), x.cuda() @ x.cuda().t()  # which makes cuBLAS take its own memory
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    dispatch_model(model, infer_auto_device_map(model, {0: "150MB", "cpu": "1GB"}))
+    with torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(model(x), expected, atol=1e-4, rtol=1e-3)
+    assert torch.cuda.max_memory_allocated() - before < 170e6
+
+
+@pytest.mark.gpu(count=2)
+def test_a_model_over_two_gpus():
+    device_map = infer_auto_device_map(Net(), {0: "1GB", 1: "1GB"}, strategy="balanced")
+    assert set(device_map.values()) == {0, 1}
+    torch.testing.assert_close(dispatch_model(Net(), device_map)(TOKENS), Net()(TOKENS), atol=1e-2, rtol=1e-3)
+
+
+def test_a_chain_of_models_on_one_gpu():
+    first, handle = cpu_offload_with_hook(nn.Linear(2, 2))
+    second, _ = cpu_offload_with_hook(nn.Linear(2, 2), prev_module_hook=handle)
+    assert second(first(torch.ones(2))).is_cuda and first.weight.is_cpu and second.weight.is_cuda
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("place", [0, "cpu"])
+def test_quantised_weights(tmp_path, kind, place):
+    pytest.importorskip("torchao")
+    plain, x = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024)).bfloat16(), torch.randn(4, 1024).bfloat16()
+    save_model(plain, tmp_path / "model.safetensors")
+    model = load_checkpoint_and_dispatch(copy.deepcopy(plain), tmp_path, {"0": 0, "1": place}, quantization=kind)
+    with torch.no_grad():
+        assert torch.cosine_similarity(model(x.cuda()).cpu(), plain(x)).min() > 0.98
 
 
 def test_fp8_kernels_take_any_number_of_rows():
