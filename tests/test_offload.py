@@ -345,7 +345,8 @@ def test_memory_stays_within_the_budget(large, tmp_path, use):
         sys.path.append({str(Path(__file__).parent)!r})
         from test_offload import *
         use, dtype = {use!r}, torch.float64 if {use!r} == "convert" else torch.float32
-        model, x = empty(wide, use == "borrow").requires_grad_(False), torch.ones(4, 1000, dtype=dtype, requires_grad=use == "train")
+        model = empty(wide, use == "borrow").requires_grad_(False)
+        x = torch.ones(4, 1000, dtype=dtype, requires_grad=use == "train")
         accelerator = Accelerator()
         Path("/proc/self/clear_refs").write_text("5")
         before = kibibytes("VmRSS")

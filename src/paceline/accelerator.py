@@ -259,7 +259,7 @@ class Accelerator:
         self._checkpoints.save_model(model, save_directory, max_shard_size)
 
     def load_model(self, model: nn.Module, path: Location) -> None:
-        """Fill a prepared model from a file, a folder or a Hub id. Of a split model, each process reads only its part."""
+        """Fill a prepared model from a file, folder or Hub id. Of a split model, each process reads only its part."""
         weights.load_weights(self._world, model, path)
 
     @property

@@ -68,7 +68,7 @@ def take_values(tensor: Tensor, values: Tensor) -> None:
 
 
 def cut_graphs(model: nn.Module) -> None:
-    """Before `take_values`. The older `weight_norm` keeps a graph that holds its parameters, and makes it anew anyway."""
+    """Before `take_values`. The older `weight_norm` keeps a graph that holds its parameters."""
     for attributes in map(vars, model.modules()):
         attributes.update({k: each.detach() for k, each in attributes.items() if getattr(each, "grad_fn", None)})
 
