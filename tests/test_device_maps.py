@@ -26,7 +26,7 @@ def test_a_plan_keeps_its_budgets_and_ties(sizes, rooms, strategy, backfills, da
     keys = st.sets(st.integers(0, len(sizes) - 1), max_size=2)
     layers = [Layer(f"{at // 3}.{at}", {key: sizes[key] for key in data.draw(keys)}) for at in range(len(sizes))]
     budgets = dict(enumerate(rooms[1:])) | {"cpu": rooms[0]}
-    main, computing = next(iter(budgets)), list(budgets)[:-1] or ["cpu"]
+    main, *_ = computing = [device for device in list(budgets)[:-1] if budgets[device]] or ["cpu"]
     try:
         places = plan(layers, budgets, strategy, backfills)
     except PacelineError:
@@ -60,7 +60,7 @@ def test_strategies(strategy, budget, counts):
 
 
 def test_a_map_keeps_blocks_and_ties_whole_and_follows_dtypes():
-    options = {"max_memory": {"cpu": "1.5 MB", "cuda:0": "1.5mb"}, "activation_memory": 0}
+    options = {"max_memory": {"cpu": "1.5 MB", "cuda:0": "1.5mb"}, "activation_memory": 0, "offload_buffers": True}
     assert infer_auto_device_map(empty(), **options) == {
         **dict.fromkeys(["gain", "embed", "layers.0", "head"], 0),
         **dict.fromkeys(["layers.1", "layers.2", "layers.3"], "cpu"),
@@ -71,6 +71,11 @@ def test_a_map_keeps_blocks_and_ties_whole_and_follows_dtypes():
     assert "layers.2.called" in infer_auto_device_map(Net(), no_split_module_classes=[], **options)
     assert infer_auto_device_map(empty(), {"cpu": 1_900_000}, activation_memory=0) == {"": "cpu"}
     assert infer_auto_device_map(empty(), {"cpu": 1_900_000}) != {"": "cpu"}
+
+
+def test_the_main_gpu_runs_what_is_offloaded_even_if_it_holds_nothing():
+    device_map = infer_auto_device_map(empty(), {0: "600KB", "cpu": "1GB"}, offload_buffers=True)
+    assert device_map == {"": "cpu"} and device_map.main_device == 0
 
 
 def test_a_transformers_models_own_blocks_stay_whole():

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,7 +34,7 @@ from paceline.runtime import progress
 from paceline.tensors import mapped
 from paceline.testing import run
 
-TIGHT = {"cpu": "1.2MB"}
+TIGHT = {"cpu": "1.5MB"}
 close = torch.testing.assert_close
 
 
@@ -107,7 +108,7 @@ def test_every_form_of_checkpoint(tmp_path, form):
 
 
 def test_another_dtype_goes_through_the_offload_folder_and_leaves_nothing(file, way, tmp_path):
-    model = tight(file, dtype="float64", offload_folder=tmp_path / "new folder")
+    model = tight(file, dtype="float64", offload_buffers=True, offload_folder=tmp_path / "new folder")
     close(model(TOKENS), Net().double()(TOKENS))
     assert not list((tmp_path / "new folder").iterdir())
 
@@ -165,7 +166,8 @@ def test_changes_to_weights_are_kept_and_never_reach_the_file(file, way):
     for each in (model, plain):
         each.layers[2].called.weight.data.mul_(2)
         each.layers[2].borrowed.weight.data[3, ::2] += 1
-        each.layers[3].called.weight.data = torch.eye(WIDTH)
+        each.layers[3].called.weight.data.copy_(torch.eye(WIDTH))
+        each.state_dict()["embed.weight"].mul_(0.5)
         each.layers[1].load_state_dict(Net(seed=2).layers[1].state_dict())
     for _ in range(3):
         close(model(TOKENS), plain(TOKENS))
@@ -280,7 +282,8 @@ def test_quantised_loading(tmp_path, way, kind, part, error):
     assert sum(getattr(weight, name).nbytes for name in weight.__tensor_flatten__()[0]) <= part * plain[0].weight.nbytes
     with torch.no_grad():
         assert 0 < (held(x) - plain(x)).norm() / plain(x).norm() < error
-        close(offloaded(x), held(x))
+        close(offloaded(x), expected := held(x))
+        close(disk_offload(held, tmp_path)(x), expected)
 
 
 HUB = {
@@ -309,7 +312,6 @@ def test_models_from_the_hub(name, way, tmp_path):
     with torch.no_grad():
         close(model(inputs, **others).logits, plain(inputs, **others).logits, atol=2e-3, rtol=1e-4)
     if plain.can_generate():
-        model.generation_config = plain.generation_config
         close(model.generate(inputs, max_new_tokens=6), plain.generate(inputs, max_new_tokens=6))
     if "t5" in name:
         model.save_pretrained(tmp_path)
@@ -390,9 +392,54 @@ def test_a_long_load_shows_progress(file, monkeypatch, capsys):
 def test_a_file_that_is_overwritten_in_place_is_noticed(tmp_path):
     save_model(Net(), path := tmp_path / "model.safetensors")
     model = tight(path)
+    compiled = torch.compile(model, backend="eager")
+    close(compiled(TOKENS), Net()(TOKENS))
     path.write_bytes(b"short")
-    with pytest.raises(PacelineError, match="has been overwritten"):
-        model(TOKENS)
+    for use in (model, compiled, model.layers[3], lambda _: Accelerator().save_model(model, tmp_path / "new")):
+        with pytest.raises(PacelineError, match="has been overwritten"):
+            use(TOKENS)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_operations_that_may_or_may_not_copy(file, way, mode):
+    def results(model):
+        weight = model.layers[3].called.weight
+        with mode():
+            forms = weight.t().contiguous(), weight.t().reshape(-1), weight[:, :96].flatten(), weight.half()
+            with torch.autocast("cpu"):
+                return [each + 0 for each in forms], model(TOKENS)
+
+    close(results(tight(file)), results(Net()))
+
+
+def test_a_compiled_model(file, way):
+    close(torch.compile(tight(file), backend="eager")(TOKENS), Net()(TOKENS))
+
+
+def test_a_write_just_after_a_forward_is_never_lost(file, monkeypatch):
+    model, check = tight(file).requires_grad_(False), mapped.Pages._are_unwritten
+    monkeypatch.setattr(mapped.Pages, "_are_unwritten", lambda pages: (check(pages), time.sleep(0.005))[0])
+    model(TOKENS)
+    for _ in range(30):
+        for layer in model.layers:
+            layer.called.weight.add_(1)
+        time.sleep(0.002)
+    close([each.called.weight for each in model.layers], [each.called.weight + 30 for each in Net().layers])
+
+
+def test_an_lstm_and_views_of_one_storage(tmp_path, way):
+    torch.save((plain := nn.LSTM(WIDTH, WIDTH)).state_dict(), tmp_path / "lstm.bin")
+    model = load_checkpoint_and_dispatch(empty(nn.LSTM, WIDTH, WIDTH), tmp_path / "lstm.bin", {"": "disk"})
+    close(model(x := torch.ones(2, WIDTH)), plain(x))
+    whole = torch.ones(300, WIDTH)
+    torch.save({"0.weight": whole[:WIDTH], "1.weight": whole[-WIDTH:]}, tmp_path / "views.bin")
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))).requires_grad_(False)
+    load_checkpoint_and_dispatch(model, tmp_path / "views.bin", {"": "disk"})[1].weight.zero_()
+    assert model[0].weight.eq(1).all()
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2)))
+    model[1].weight = nn.Parameter(model[0].weight.t())
+    disk_offload(model, tmp_path)[0].weight.data.zero_()
+    assert not model[1].weight.any()
 
 
 def test_a_model_in_memory_can_be_saved_over_its_own_bin_file(tmp_path):

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from paceline.bigmodel import headers, memory, paging, planning, quantising, streaming
+from paceline.bigmodel import headers, memory, paging, planning, quantising, streaming, watching
 from paceline.bigmodel.crossing import OnDevice
 from paceline.bigmodel.layers import (
     device_of,
@@ -21,7 +23,9 @@ from paceline.bigmodel.layers import (
     require_model,
 )
 from paceline.bigmodel.placing import Placer, Weight
-from paceline.bigmodel.planning import Device
+from paceline.bigmodel.planning import ON_HOST, Device
+from paceline.bigmodel.quantising import plain_parts
+from paceline.bigmodel.spilling import Spill
 from paceline.bigmodel.stored import Stored
 from paceline.config import kinds, settings
 from paceline.config.errors import PacelineError
@@ -59,6 +63,10 @@ def load_checkpoint_and_dispatch(
     require_model(model)
     if broadcast_from_rank0 or not full_state_dict:
         raise PacelineError("Each process reads whole weights from the files itself. For shards, use load_model.")
+    if (dtype := read_dtype(dtype)) and not (dtype.is_floating_point and dtype.itemsize > 1):
+        raise PacelineError(f"Casting to {dtype} would destroy the weights. To quantise them, pass quantization=.")
+    if hasattr(model, "_orig_mod"):
+        raise PacelineError("Load the model itself, and compile it afterwards.")
     stored = Stored(headers.read_entries(checkpoint), str(checkpoint))
     live = model.state_dict()
     stored.match(model, live, strict)
@@ -67,19 +75,19 @@ def load_checkpoint_and_dispatch(
     if not isinstance(device_map, Mapping):
         options: Any = {"activation_memory": activation_memory, "quantization": quantization}
         strategy = kinds.one_of(*planning.STRATEGIES).read(device_map or "auto", "device_map")
-        device_map = infer_auto_device_map(
-            model, max_memory, no_split_module_classes, dtype, strategy=strategy, **options
-        )
+        options |= {"strategy": strategy, "offload_buffers": offload_buffers}
+        device_map = infer_auto_device_map(model, max_memory, no_split_module_classes, dtype, **options)
     budgets = {} if max_memory is None else memory.for_weights(memory.read_budgets(max_memory), activation_memory)
     values = {name: partial(stored.tensor, name) for name in stored.entries}
     if unknown := values.keys() - dict(every_tensor(model)).keys():
         raise PacelineError(f"{min(unknown)} is state that only the model's own load_state_dict can load.")
     places = read_device_map(model, device_map)
-    placer = _placer(places, None, offload_folder)
-    placer.dtype, placer.quantization = read_dtype(dtype), quantization
+    placer = _placer(places, getattr(device_map, "main_device", None), offload_folder)
+    placer.dtype, placer.quantization = dtype, quantization
     # torch.save overwrites a file in place, which would pull the weights from under the model that it saves.
     placer.may_stay_mapped = lambda name: name not in values or stored.entries[name].strides is None
     budget = budgets.get("cpu", getattr(device_map, "host_budget", None))
+    _load_generation_config(model, checkpoint)
     return _dispatch(model, places, placer, values, budget, offload_buffers, skip_keys, force_hooks)
 
 
@@ -107,6 +115,7 @@ def dispatch_model(
     for name, tensor in every_tensor(model):
         if name in given and given[name].shape != tensor.shape:
             raise PacelineError(f"{name} is {tuple(tensor.shape)} here, but {tuple(given[name].shape)} in state_dict.")
+    main_device = getattr(device_map, "main_device", None) if main_device is None else main_device
     placer, budget = _placer(places, main_device, offload_dir), getattr(device_map, "host_budget", None)
     return _dispatch(model, places, placer, values, budget, offload_buffers, skip_keys, force_hooks)
 
@@ -134,6 +143,16 @@ def disk_offload(
     return dispatch_model(model, {"": "disk"}, device, None, offload_dir, None, offload_buffers)
 
 
+def _load_generation_config(model: Any, checkpoint: Location) -> None:
+    """As `from_pretrained` does, unless the script has set one: it holds such things as the tokens to stop at."""
+    own = getattr(model, "generation_config", None)
+    if own is not None and own == type(own).from_model_config(model.config):
+        folder = Path(checkpoint).expanduser()
+        if headers.is_hub_id(checkpoint) or (folder / "generation_config.json").is_file():
+            with suppress(OSError):  # the Hub has none
+                model.generation_config = type(own).from_pretrained(str(folder))
+
+
 def _or_own(device: Any, model: nn.Module) -> Any:
     require_model(model)
     own = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
@@ -141,9 +160,9 @@ def _or_own(device: Any, model: nn.Module) -> Any:
 
 
 def _placer(device_map: Mapping[str, Device], main_device: Any, folder: Any) -> Placer:
-    devices = [memory.torch_device(each) for each in device_map.values() if each not in ("cpu", "disk")]
+    devices = [memory.torch_device(each) for each in device_map.values() if each not in ON_HOST]
     main = next(iter(devices), torch.device("cpu")) if main_device is None else memory.execution_device(main_device)
-    return Placer(main, streaming.link_maker(main) is not None, folder)
+    return Placer(main, streaming.link_maker(main) is not None, Spill(folder))
 
 
 def _dispatch(
@@ -157,19 +176,19 @@ def _dispatch(
     force_hooks: bool,
 ) -> M:
     weights = placer.find(model, device_map, offload_buffers)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), empty.refilling(model):
         on_host = placer.place(model, weights, values)
         if on_host:
             _stream(model, on_host, placer.main, budget)
-    parts = [each for weight in weights for each in _plain_parts(weight.tensor)]
-    paging.watch(model, [*parts, *(each for _, value in on_host for each in _plain_parts(value))])
-    if not placer.streams:
-        _page(model, weights, budget)
-        if settings.resolve({}).tune and matmul.onednn_is_faster():
-            matmul.use_onednn(model)
-    for weight in (each for each in weights if each.place in ("cpu", "disk")):
-        if on_host or any(map(mapped.pages_of, _plain_parts(weight.tensor))):
-            mapped.mark_as_offloaded(weight.tensor)
+    parts = [each for weight in weights for each in plain_parts(weight.tensor)]
+    watching.watch(model, [*parts, *(each for _, value in on_host for each in plain_parts(value))])
+    _page(model, [] if placer.streams else weights, budget)
+    if not placer.streams and settings.resolve({}).tune and matmul.onednn_is_faster():
+        matmul.use_onednn(model)
+    for tensor in (each.tensor for each in weights):
+        if isinstance(tensor, streaming.Streamed) or quantising.is_quantised(tensor) or mapped.pages_of(tensor):
+            mapped.mark_as_offloaded(tensor)
+    OnDevice.remove_from(model)
     if force_hooks or on_host or len({each.device for each in parts}) > 1:
         _move_inputs(model, device_map, placer.main, skip_keys)
     empty.note_filled(model)
@@ -185,7 +204,7 @@ def _page(model: nn.Module, weights: list[Weight], budget: int | None) -> None:
     units: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
     resident = 0
     for weight in weights:
-        for part in _plain_parts(weight.tensor):
+        for part in plain_parts(weight.tensor):
             if weight.place == "disk" and mapped.pages_of(part):
                 units[_owners(weight)].append(part)
             else:
@@ -196,7 +215,7 @@ def _page(model: nn.Module, weights: list[Weight], budget: int | None) -> None:
 def _stream(model: nn.Module, on_host: list[tuple[Weight, Tensor]], device: torch.device, budget: int | None) -> None:
     layers: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
     for weight, value in on_host:
-        layers[_owners(weight)] += _plain_parts(value)
+        layers[_owners(weight)] += plain_parts(value)
     make_link, size = streaming.link_maker(device), sum(each.nbytes for layer in layers.values() for each in layer)
     assert make_link is not None
     is_short = size > min(memory.free_host_memory(), size if budget is None else budget)
@@ -206,6 +225,7 @@ def _stream(model: nn.Module, on_host: list[tuple[Weight, Tensor]], device: torc
         weight.assign(quantising.map_plain(partial(_next_of, stand_ins[_owners(weight)]), value))
     for path in {path for owners in layers for path in owners}:
         model.get_submodule(path).register_state_dict_post_hook(streaming.put_host_tensors)
+        model.get_submodule(path).register_forward_hook(streaming.forget_casts)
 
 
 def _move_inputs(model: nn.Module, device_map: Mapping[str, Device], main: torch.device, skip_keys: Any) -> None:
@@ -218,7 +238,7 @@ def _move_inputs(model: nn.Module, device_map: Mapping[str, Device], main: torch
         if own is not None or module in named or module in roots:
             first = next(module.parameters(), None) if own is None else own
             place = device_of(path, device_map)
-            planned = main if place is None or place in ("cpu", "disk") else memory.torch_device(place)
+            planned = main if place is None or place in ON_HOST else memory.torch_device(place)
             OnDevice(module, planned if first is None else first.device, skipped, returns=module in roots)
 
 
@@ -228,9 +248,3 @@ def _owners(weight: Weight) -> tuple[str, ...]:
 
 def _next_of(stand_ins: Iterator[Tensor], _: Tensor) -> Tensor:
     return next(stand_ins)
-
-
-def _plain_parts(tensor: Tensor) -> list[Tensor]:
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    return [each for name in tensor.__tensor_flatten__()[0] for each in _plain_parts(getattr(tensor, name))]

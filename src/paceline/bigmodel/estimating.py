@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from paceline.bigmodel.headers import Entry
 
-BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "int4": 0.5625}
-"""Of one weight. Each group of 64 in int4 has a scale and a zero."""
+INT4_GROUP = 64
+BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "int4": 0.5 + 2 * 2 / INT4_GROUP}
+"""Of one weight. Each group in int4 has a scale and a zero, here of 16 bits."""
 
 _BLOCK = re.compile(r".*?\.[0-9]+(?=\.)|[0-9]+(?=\.)")
 _UNQUANTISED = re.compile(r"emb|\bw[tp]e\b|\bshared\b|lm_head")

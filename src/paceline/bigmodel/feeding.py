@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Generic, Protocol, TypeVar
 
 from paceline.bigmodel.schedule import Schedule
@@ -14,7 +14,8 @@ T_co = TypeVar("T_co", covariant=True)
 class Carrier(Protocol[T_co]):
     def fetch(self, layer: int) -> T_co: ...
 
-    def drop(self, layer: int) -> None: ...
+    def drop(self, layer: int) -> None:
+        """Called on the script's own thread, which therefore cannot be writing to the layer meanwhile."""
 
 
 class Feeder(Generic[T_co]):
@@ -31,7 +32,7 @@ class Feeder(Generic[T_co]):
             change = self._schedule.use(layer)
             for each in change.drop:
                 self._drop(each)
-            self._fetched |= {each: self._thread.submit(self._carrier.fetch, each) for each in change.fetch}
+            self._fetched |= {each: self._fetch(each) for each in change.fetch}
             fetched = self._fetched[layer]
         try:
             return fetched.result()
@@ -44,9 +45,17 @@ class Feeder(Generic[T_co]):
             self._schedule.forget(layer)
             self._drop(layer)
 
+    def _fetch(self, layer: int) -> Future[T_co]:
+        try:
+            return self._thread.submit(self._carrier.fetch, layer)
+        except RuntimeError:  # Python closes its pools when the main thread returns, though others may go on
+            (fetched := Future[T_co]()).set_result(self._carrier.fetch(layer))
+            return fetched
+
     def _drop(self, layer: int) -> None:
-        self._fetched.pop(layer, None)
-        self._thread.submit(self._carrier.drop, layer)
+        if layer in self._fetched:
+            wait([self._fetched.pop(layer)])
+        self._carrier.drop(layer)
 
     def _start(self) -> None:
         self._pid, self._lock, self._schedule = os.getpid(), threading.Lock(), Schedule(self._sizes, self._room)

@@ -13,11 +13,15 @@ from paceline.config.errors import PacelineError, some_of, suggest
 from paceline.parallel.blocks import find_blocks
 from paceline.tensors.weights import tie_key
 
+SMALL_BYTES = 64 * 1024
+"""A tensor below this is not worth mapping or streaming."""
+
 
 class DeviceMap(dict[str, Device]):
-    """It remembers its plan's budget, so that streaming keeps within it."""
+    """It remembers what its plan assumed, so that streaming keeps within the budgets."""
 
     host_budget: int | None = None
+    main_device: Device | None = None
 
 
 def infer_auto_device_map(
@@ -40,7 +44,8 @@ def infer_auto_device_map(
     strategy = kinds.one_of(*planning.STRATEGIES).read(strategy, "The strategy")
     budgets = memory.for_weights(memory.read_budgets(max_memory), activation_memory)
     usual, special = read_dtype(dtype), {name: read_dtype(each) for name, each in (special_dtypes or {}).items()}
-    quantised = quantising.choose(model, quantization)
+    special = dict.fromkeys(kept_in_fp32(model, usual), torch.float32) | special
+    quantised, stays = quantising.choose(model, quantization), staying(model, offload_buffers)
 
     def size_of(name: str, tensor: Tensor) -> int:
         if name in quantised:
@@ -49,14 +54,18 @@ def infer_auto_device_map(
 
     whole = set(_kept_whole(model, no_split_module_classes))
     layers = [
-        Layer(path, {tie_key(tensor): size_of(name, tensor) for name, tensor in tensors})
+        Layer(
+            path,
+            {tie_key(tensor): size_of(name, tensor) for name, tensor in tensors},
+            sum({tie_key(tensor): size_of(name, tensor) for name, tensor in tensors if name in stays}.values()),
+        )
         for path, tensors in _layers(model, "", whole)
     ]
     chosen = planning.plan(layers, budgets, strategy, fallback_allocation)
     for layer in layers if verbose else ():
         print(f"{layer.path}: {kinds.show_bytes(sum(layer.tensors.values()))} on {chosen[layer.path]}")
     device_map = DeviceMap(planning.shorten(chosen) if clean_result else chosen)
-    device_map.host_budget = budgets.get("cpu", 0)
+    device_map.host_budget, device_map.main_device = budgets.get("cpu", 0), planning.computing_devices(budgets)[0]
     return device_map
 
 
@@ -82,6 +91,23 @@ def every_tensor(module: nn.Module, prefix: str = "", recurse: bool = True) -> l
     return [*module.named_parameters(prefix, recurse, False), *module.named_buffers(prefix, recurse, False)]
 
 
+def staying(model: nn.Module, offload_buffers: bool) -> set[str]:
+    """The tensors that are on the device that computes, even if their module is offloaded."""
+    saved = model.state_dict().keys() if offload_buffers else set()
+    return {
+        name
+        for name, tensor in every_tensor(model)
+        if tensor.nbytes < SMALL_BYTES or not (isinstance(tensor, nn.Parameter) or name in saved)
+    }
+
+
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype | None) -> set[str]:
+    """Those that a transformers model says would overflow in `dtype`."""
+    lists = {torch.float16: ("", "_strict"), torch.bfloat16: ("_strict",)}.get(dtype, ())  # type: ignore[arg-type]
+    parts = [part for ending in lists for part in getattr(model, f"_keep_in_fp32_modules{ending}", None) or ()]
+    return {name for name, _ in every_tensor(model) if any(f".{part}." in f".{name}." for part in parts)}
+
+
 def read_dtype(value: Any) -> torch.dtype | None:
     dtype = getattr(torch, kinds.word(value).removeprefix("torch."), None)
     if value is not None and not isinstance(dtype, torch.dtype):
@@ -98,6 +124,9 @@ def _kept_whole(model: nn.Module, classes: Any) -> list[nn.Module]:
     if classes is None:
         return list(find_blocks(model, ()).values())
     names = kinds.NAMES.read(classes, "no_split_module_classes")
+    known = {type(each).__name__ for each in model.modules()}
+    if names and known.isdisjoint(names):
+        raise PacelineError(f"no_split_module_classes names no class in the model.{suggest(names[0], known)}")
     return [each for each in model.modules() if type(each).__name__ in names]
 
 

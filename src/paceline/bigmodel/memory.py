@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from paceline.bigmodel.planning import Device
+from paceline.bigmodel.planning import Device, computing_devices
 from paceline.config import kinds, settings
 from paceline.config.errors import PacelineError
 from paceline.config.placement import read_placement
@@ -48,7 +48,7 @@ def for_weights(budgets: Mapping[Device, int], activation_memory: Any) -> dict[D
         if activation_memory is None
         else activation_memory and kinds.BYTES.read(activation_memory, "activation_memory")
     )
-    computing = [device for device in budgets if device not in ("cpu", "disk")] or ["cpu"]
+    computing = computing_devices(budgets)
     room = {device: budgets.get(device, 0) // _FOR_ACTIVATIONS if given is None else given for device in computing}
     return {device: size - room.get(device, 0) for device, size in budgets.items()}
 

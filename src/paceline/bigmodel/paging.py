@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from paceline.bigmodel import memory
 from paceline.bigmodel.feeding import Feeder
-from paceline.bigmodel.planning import lineage
-from paceline.parallel.blocks import callable_parts
+from paceline.bigmodel.planning import WINDOW, lineage
 from paceline.tensors import mapped, nested
 from paceline.tensors.patch import ForwardPatch
 
@@ -34,12 +33,13 @@ class Unit(NamedTuple):
 
 def page(model: nn.Module, units: Sequence[Unit], resident: int, budget: int | None) -> None:
     """`units` are on disk, and `resident` bytes in memory. Of the units, as many stay as `budget` has room for."""
+    _Paged.remove_from(model)
     free = memory.for_weights({"cpu": memory.free_host_memory()}, None)["cpu"] - resident
     room = free if budget is None else min(budget - resident, free)
     ends = list(accumulate(each.size for each in units))
     if not units or ends[-1] <= room:
         return
-    window = min(room, 2 * max(each.size for each in units))
+    window = min(room, WINDOW * max(each.size for each in units))
     kept, cached = (sum(end <= limit - window for end in ends) for limit in (room, free))
     pager = _Pager(model, units[kept:], cached - kept, room - [0, *ends][kept])
     owned: dict[nn.Module, list[int]] = defaultdict(list)
@@ -84,6 +84,7 @@ class _Pager:
             pages.read()
 
     def drop(self, layer: int) -> None:
+        torch.clear_autocast_cache()  # or it would come to hold a copy of every weight
         for pages in self._pages[layer]:
             pages.release(from_cache=layer >= self._cached)
 
@@ -104,21 +105,3 @@ class _Paged(ForwardPatch):
             for tensor in [each for each in nested.tensors(output) if each.requires_grad and not each.is_leaf][:1]:
                 tensor.register_hook(partial(self._pager.need, self._owned))
         return output
-
-
-def watch(model: nn.Module, tensors: Iterable[Tensor]) -> None:
-    """A file that has been overwritten would give other weights in silence, or crash the process."""
-    mappings = {pages.mapping for pages in map(mapped.pages_of, tensors) if pages}
-    for part in callable_parts(model) if mappings else ():
-        _Watched(part, list(mappings))
-
-
-class _Watched(ForwardPatch):
-    def __init__(self, model: nn.Module, mappings: list[mapped.Mapping]) -> None:
-        super().__init__(model)
-        self._mappings = mappings
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for mapping in () if torch.compiler.is_compiling() else self._mappings:
-            mapping.require_unchanged()
-        return self.inner(*args, **kwargs)

@@ -11,7 +11,8 @@ Device = int | str
 """An accelerator's number or name, "cpu" or "disk"."""
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-_WINDOW = 2  # layers: the one that runs, and the next
+ON_HOST = ("cpu", "disk")
+WINDOW = 2  # layers: the one that runs, and the next
 
 
 class Layer(NamedTuple):
@@ -20,6 +21,8 @@ class Layer(NamedTuple):
     path: str
     tensors: Mapping[Hashable, int]
     """The bytes of each, under a key that is equal for tied ones."""
+    staying: int = 0
+    """Of those, the bytes that are on the main device if the layer is offloaded."""
 
 
 class _Bundle(NamedTuple):
@@ -35,11 +38,10 @@ def plan(layers: Sequence[Layer], budgets: Mapping[Device, int], strategy: str, 
     With `backfills`, a layer that does not fit leaves its place to later ones.
     """
     bundles = _bundle(layers)
-    accelerators = [device for device in budgets if device not in ("cpu", "disk")]
-    computing: list[Device] = accelerators or ["cpu"]
+    computing = computing_devices(budgets)
     main, limits, window = computing[0], dict(budgets), 0
-    if len(accelerators) > 1 and strategy != "sequential":
-        limits |= _balance(bundles, {each: budgets[each] for each in accelerators}, strategy == "balanced_low_0")
+    if len(computing) > 1 and strategy != "sequential":
+        limits |= _balance(bundles, {each: budgets[each] for each in computing}, strategy == "balanced_low_0")
     while True:
         places = _fill(bundles, limits | {main: limits.get(main, 0) - window}, backfills)
         streamed = [
@@ -49,19 +51,26 @@ def plan(layers: Sequence[Layer], budgets: Mapping[Device, int], strategy: str, 
             for layer in bundle.layers
         ]
         largest = max(streamed, key=_size, default=Layer("", {}))
-        if _WINDOW * _size(largest) <= window:
+        staying = sum(layer.staying for layer in streamed)
+        if (needed := WINDOW * _size(largest) + staying) <= window:
             break
-        window = _WINDOW * _size(largest)
-    if _size(largest) > budgets.get(main, 0):
+        window = needed
+    if _size(largest) + staying > (budget := max(budgets.get(main, 0), 0)):
         raise PacelineError(
-            f"{largest.path or 'The model'} takes {show_bytes(_size(largest))}, and must run on {main!r}, whose budget "
-            f"leaves {show_bytes(max(budgets.get(main, 0), 0))} for weights. Raise max_memory."
+            f"{largest.path or 'The model'} takes {show_bytes(_size(largest))}, and must run on {main!r} beside "
+            f"{show_bytes(staying)} of buffers and small weights. Its budget leaves {show_bytes(budget)}. Raise "
+            f"max_memory{', or pass offload_buffers=True' * (staying > _size(largest))}."
         )
     on_disk = sum(bundle.size for bundle, place in zip(bundles, places, strict=True) if place == "disk")
     if on_disk > budgets.get("disk", on_disk):
         raise PacelineError(f"{show_bytes(on_disk)} must go to disk, whose budget is {show_bytes(budgets['disk'])}.")
     chosen = {layer.path: place for bundle, place in zip(bundles, places, strict=True) for layer in bundle.layers}
     return {layer.path: chosen[layer.path] for layer in layers}
+
+
+def computing_devices(budgets: Mapping[Device, int]) -> list[Device]:
+    """The first is the main one, which also runs the layers that are offloaded."""
+    return [device for device, size in budgets.items() if device not in ON_HOST and size > 0] or ["cpu"]
 
 
 def shorten(device_map: Mapping[str, Device]) -> dict[str, Device]:
@@ -80,7 +89,8 @@ def lineage(path: str) -> list[str]:
 
 
 def _size(layer: Layer) -> int:
-    return sum(layer.tensors.values())
+    """Of what is streamed."""
+    return sum(layer.tensors.values()) - layer.staying
 
 
 def _bundle(layers: Sequence[Layer]) -> list[_Bundle]:

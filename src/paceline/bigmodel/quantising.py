@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.bigmodel.estimating import INT4_GROUP
 from paceline.config import kinds
 from paceline.config.errors import PacelineError
 from paceline.parallel.blocks import uses
 
 KINDS = kinds.one_of("int8", "int4")
-_GROUP = 64  # int4 weights that share a scale and a zero
 _ROWS = 16
 
 
@@ -29,10 +29,10 @@ def choose(model: Any, kind: str | None) -> set[str]:
         f"{path}.weight".lstrip(".")
         for path, each in model.named_modules()
         if type(each) is nn.Linear and each is not head and counts[id(each.weight)] == 1
-        if not (is_int4 and (each.in_features % _GROUP or each.out_features % _ROWS))
+        if not (is_int4 and (each.in_features % INT4_GROUP or each.out_features % _ROWS))
     }
     if not chosen:
-        sizes = f", with a multiple of {_GROUP} inputs and of {_ROWS} outputs" * is_int4
+        sizes = f", with a multiple of {INT4_GROUP} inputs and of {_ROWS} outputs" * is_int4
         raise PacelineError(f"quantization finds no nn.Linear in the model{sizes}.")
     return chosen
 
@@ -42,7 +42,7 @@ def size_of(weight: Tensor, kind: str) -> int:
     return (
         weight.numel() + 5 * len(weight)
         if kinds.word(kind) == "int8"
-        else weight.numel() * (_GROUP + 16) // (2 * _GROUP)
+        else weight.numel() * (INT4_GROUP + 16) // (2 * INT4_GROUP)
     )
 
 
@@ -53,10 +53,10 @@ def quantise(weight: Tensor, kind: str) -> Tensor:
         config = torchao.Int8WeightOnlyConfig(set_inductor_config=False)
     elif weight.is_cpu:
         kind_on_cpu = import_module("torchao.prototype.quantization.int4").PrototypeInt4WeightOnlyConfig
-        config = kind_on_cpu(_GROUP, set_inductor_config=False)
+        config = kind_on_cpu(INT4_GROUP, set_inductor_config=False)
     elif weight.dtype == torch.bfloat16:
         config = torchao.Int4WeightOnlyConfig(
-            _GROUP, set_inductor_config=False, int4_packing_format="tile_packed_to_4d"
+            INT4_GROUP, set_inductor_config=False, int4_packing_format="tile_packed_to_4d"
         )
     else:
         raise PacelineError("On a GPU, quantization='int4' needs dtype='bfloat16'.")
@@ -68,8 +68,19 @@ def quantise(weight: Tensor, kind: str) -> Tensor:
 
 def map_plain(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
     """Apply `function` to a tensor, or to each of those that a quantised one is made of."""
-    if not hasattr(tensor, "__tensor_flatten__"):
+    if not is_quantised(tensor):
         return function(tensor)
     names, context = tensor.__tensor_flatten__()
     parts = {name: map_plain(function, getattr(tensor, name)) for name in names}
     return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())  # type: ignore[no-any-return]
+
+
+def plain_parts(tensor: Any) -> list[Tensor]:
+    """In the order of `map_plain`."""
+    if not is_quantised(tensor):
+        return [tensor]
+    return [each for name in tensor.__tensor_flatten__()[0] for each in plain_parts(getattr(tensor, name))]
+
+
+def is_quantised(tensor: Any) -> bool:
+    return type(tensor).__module__.startswith("torchao.")

@@ -1,6 +1,8 @@
 """Putting tensors on disk that no file has as they are needed."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,18 +25,19 @@ class Spill:
         self._folder = Path(_USUAL_FOLDER if folder is None else kinds.PATH.read(folder, "The offload folder"))
         self._open: tuple[IO[bytes], mapped.Mapping] | None = None
         self._end = 0
+        if folder is not None:  # before the model changes
+            with self._writing():
+                self._with_room(0)
 
     def put(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A mapped copy, made a part at a time."""
         size = tensor.numel() * dtype.itemsize
-        try:
+        with self._writing():
             file, mapping = self._with_room(size)
             file.seek(start := self._end)
             for part in mapped.in_parts(tensor.detach()):
                 file.writelines(weights.pieces(part.to(dtype)))
             file.flush()
-        except OSError as error:
-            raise PacelineError(f"Weights cannot be written in {self._folder}: {error.strerror}.") from error
         self._end += size + -size % _ALIGNMENT
         mapping.accept_changes()
         return mapping.tensor(start, dtype, tensor.shape, None)
@@ -42,6 +45,13 @@ class Spill:
     def close(self) -> None:
         if self._open:
             self._open[0].close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise PacelineError(f"Weights cannot be written in {self._folder}: {error.strerror}.") from error
 
     def _with_room(self, size: int) -> tuple[IO[bytes], mapped.Mapping]:
         if self._open is None or self._end + size > len(self._open[1]):

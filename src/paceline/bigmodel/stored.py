@@ -42,10 +42,16 @@ class Stored:
         faults += [f"the model lacks {some_of(extra)}"] * bool(extra)
         message = f"Of the model and {self._where}, {'; '.join(faults)}."
         if (faults and strict) or not self.entries or any(getattr(live[name], "is_meta", False) for name in lacking):
-            raise PacelineError(message)
+            is_renamed = lacking and extra and hasattr(model, "from_pretrained")
+            raise PacelineError(
+                message + " Where transformers renames weights, use from_pretrained." * bool(is_renamed)
+            )
         for name, entry in self.entries.items():
             dtype, own = named_dtype(entry.dtype), live[name]
-            is_convertible = dtype == own.dtype or (dtype.is_floating_point and own.is_floating_point())
+            # An fp8 weight means nothing without its scale.
+            is_convertible = dtype == own.dtype or (
+                dtype.is_floating_point and own.is_floating_point() and entry.itemsize > 1
+            )
             if entry.shape != own.shape or not is_convertible:
                 raise PacelineError(
                     f"{name} is {own.dtype} {tuple(own.shape)} here, but {dtype} {entry.shape} in {entry.path}."

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.bigmodel.feeding import Feeder
+from paceline.bigmodel.planning import WINDOW
 from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.tensors import elsewhere, mapped, nested
@@ -83,6 +84,12 @@ def link_maker(device: torch.device) -> Callable[[], Link] | None:
     return None if device.type == "cpu" else partial(Link, device)
 
 
+def forget_casts(*_: object) -> None:
+    """A forward hook, or autocast would come to hold a copy of every weight. Within an operation it would deadlock."""
+    if not torch.compiler.is_compiling():
+        torch.clear_autocast_cache()
+
+
 def put_host_tensors(module: torch.nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
     """A hook on `state_dict`, so that whatever saves it gets plain tensors."""
     for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
@@ -98,13 +105,17 @@ class Streamer:
             [0, *accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in layer)] for layer in layers
         ]
         sizes = [offsets[-1] for offsets in self._offsets]
-        self._feeder = Feeder(self, sizes, 2 * max(sizes))
+        self._feeder = Feeder(self, sizes, WINDOW * max(sizes))
+        self._versions = [list(map(internals.version, layer)) for layer in layers]
 
     def stand_ins(self, layer: int) -> list[Tensor]:
         places = zip(self._layers[layer], self._offsets[layer], strict=False)
         return [Streamed(elsewhere.outline(host), _Home(self, layer, offset, host)) for host, offset in places]
 
     def on_device(self, layer: int) -> Tensor:
+        if (versions := list(map(internals.version, self._layers[layer]))) != self._versions[layer]:
+            self._versions[layer] = versions
+            self._feeder.forget(layer)
         copy = self._feeder.get(layer)
         copy.wait()
         return copy.data
@@ -118,9 +129,6 @@ class Streamer:
     def drop(self, layer: int) -> None:
         for tensor in self._layers[layer] if self._releases else ():
             mapped.release(tensor)
-
-    def note_change(self, layer: int) -> None:
-        self._feeder.forget(layer)
 
 
 class _Home(NamedTuple):
@@ -143,8 +151,12 @@ class Streamed(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @internals.never_compiled  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # In inference mode `to` and `reshape` arrive whole, and count as views though they may copy.
+        if operator.is_view and (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         if operator.is_view and isinstance(first := args[0], Streamed):
             with torch.inference_mode(first.is_inference()):  # a view must be of its base's kind
                 views = operator(first._like, *args[1:], **kwargs)
@@ -162,7 +174,6 @@ class Streamed(Tensor):
         for each in written:
             if not torch.equal(host := each.on_host(), values := real[id(each)].cpu()):  # a write would take memory
                 host.copy_(values)
-            each._home.streamer.note_change(each._home.layer)
         return written[0] if written and result is real[id(written[0])] else result
 
     def fetched(self) -> Tensor:
@@ -183,13 +194,23 @@ class Streamed(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
-            raise PacelineError("An offloaded model cannot be moved or cast. Dispatch it where and as you want it.")
-        if not (isinstance(value, Streamed) and value._home is self._home):
-            self.detach().copy_(value)
+        if getattr(value, "_home", None) is not self._home or (value.shape, value.stride()) != (
+            self.shape,
+            self.stride(),
+        ):
+            raise PacelineError(
+                "A streamed weight cannot be moved, cast or replaced. Dispatch the model where and as you want it, and "
+                "give a weight new values with copy_."
+            )
 
     def data_ptr(self) -> int:
         raise PacelineError("An offloaded weight has no address on the device. Give a custom kernel its clone().")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.fetched().clone().__dlpack__(**options)
+
+    def share_memory_(self) -> Self:
+        return self  # as for any tensor on a device
 
     def tolist(self) -> Any:
         return self.on_host().tolist()

@@ -3,6 +3,7 @@
 import argparse
 
 from paceline.bigmodel import estimating, headers
+from paceline.bigmodel.planning import WINDOW
 from paceline.config import kinds
 
 
@@ -30,7 +31,11 @@ def run(options: argparse.Namespace) -> int:
         found = estimating.estimate(entries, dtype)
         training = [kinds.show_bytes(found.training(count)) if "float" in dtype else "-" for count in shards]
         rows.append(
-            [dtype, *map(kinds.show_bytes, (found.weights, min(2 * found.largest_layer, found.weights))), *training]
+            [
+                dtype,
+                *map(kinds.show_bytes, (found.weights, min(WINDOW * found.largest_layer, found.weights))),
+                *training,
+            ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(f"{options.model}: {sum(each.numel for each in estimating.distinct(entries).values()):,} parameters\n")

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -231,6 +232,19 @@ def watch_fsdp_group(
         return post_backward(*args)
 
     group.unshard, group.post_backward = gather, reduce
+
+
+@contextmanager
+def without_weak_references(layer: nn.RNNBase) -> Iterator[None]:
+    layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        layer._flat_weight_refs = [None if each is None else weakref.ref(each) for each in layer._flat_weights]
+
+
+never_compiled: Any = torch._disable_dynamo
+"""`torch.compiler.disable`, without its import of the compiler."""
 
 
 def unviewed(tensor: Tensor, shape: Sequence[int]) -> Tensor:

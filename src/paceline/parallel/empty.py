@@ -1,7 +1,7 @@
 """Building a model without memory for its weights, which are loaded once it has been sharded."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -49,9 +49,10 @@ def require_loadable(model: nn.Module) -> None:
 def allocate(model: nn.Module, device_of: Callable[[Tensor], torch.device]) -> None:
     """Give memory to what has none. The model then refuses to run until its weights have been loaded."""
     empty = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta}
-    for tensor in empty.values():
-        take_values(tensor, torch.empty_like(tensor, device=device_of(tensor), requires_grad=False))
     if empty:
+        with refilling(model):
+            for tensor in empty.values():
+                take_values(tensor, torch.empty_like(tensor, device=device_of(tensor), requires_grad=False))
         _Unfilled(model, next(iter(empty)))
 
 
@@ -64,13 +65,23 @@ def take_values(tensor: Tensor, values: Tensor) -> None:
     if type(tensor) in (Tensor, nn.Parameter) or type(new) is type(tensor):
         vars(new).update(vars(tensor) | vars(new))  # marks that libraries leave on their parameters
     tensor.grad = None
-    torch.utils.swap_tensors(tensor, new)
+    try:
+        torch.utils.swap_tensors(tensor, new)
+    except RuntimeError as error:
+        raise PacelineError(
+            "A weight cannot be replaced while an earlier output's graph holds it. Drop that."
+        ) from error
 
 
-def cut_graphs(model: nn.Module) -> None:
-    """Before `take_values`. The older `weight_norm` keeps a graph that holds its parameters."""
-    for attributes in map(vars, model.modules()):
+@contextmanager
+def refilling(model: nn.Module) -> Iterator[None]:
+    """Around `take_values`, which nothing else may refer to the tensor during."""
+    for attributes in map(vars, model.modules()):  # the older `weight_norm` keeps a graph
         attributes.update({k: each.detach() for k, each in attributes.items() if getattr(each, "grad_fn", None)})
+    with ExitStack() as stack:
+        for module in (each for each in model.modules() if isinstance(each, nn.RNNBase)):
+            stack.enter_context(internals.without_weak_references(module))
+        yield
 
 
 def note_filled(model: nn.Module) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from paceline.bigmodel import headers
+from paceline.bigmodel.quantising import is_quantised
 from paceline.bigmodel.stored import Stored
 from paceline.checkpoint.shards import as_parts
 from paceline.checkpoint.storage import failing_as
@@ -56,6 +57,8 @@ def load_weights(world: World, model: nn.Module, path: object) -> None:
         live = modules.weights_of(model)
         if empty := next((name for name, each in live.items() if getattr(each, "is_meta", False)), None):
             raise PacelineError(f"{empty} has no memory to load into. Pass the model to prepare first.")
+        if name := next((name for name, each in live.items() if is_quantised(each)), None):
+            raise PacelineError(f"{name} is quantised. Load a new model with load_checkpoint_and_dispatch.")
         stored = Stored(headers.read_entries(path), str(path))
         stored.match(model, live, strict=True)
         return str(path) if headers.is_hub_id(path) else str(Path(str(path)).expanduser().absolute())

@@ -1,6 +1,6 @@
 """Tensors whose memory is a file's, and advice to the kernel on which of their pages to have.
 
-A mapping is private, so a write changes a copy of the page and never the file. No advice changes a value.
+A mapping is private, so a write changes a copy of the page and never the file.
 """
 
 import ctypes
@@ -84,7 +84,7 @@ class Pages(NamedTuple):
             _advise(self, mmap.MADV_WILLNEED)
 
     def release(self, from_cache: bool = False) -> None:
-        """Take them out of this process's memory, unless it has written to any."""
+        """Take them out of this process's memory, unless it has written to any. No thread may be doing so now."""
         if self._are_unwritten():
             _advise(self, mmap.MADV_DONTNEED)
             if from_cache:

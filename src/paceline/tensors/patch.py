@@ -13,22 +13,27 @@ class ForwardPatch:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.inner: Callable[..., Any] = module.forward
         # A module has one patch of each kind: that of the `Accelerator` which prepared it last.
-        outer: ForwardPatch | None = None
-        patch = self.inner
-        while isinstance(patch, ForwardPatch):
-            if type(patch) is type(self):
-                if outer is None:
-                    self.inner = patch.inner
-                else:
-                    outer.inner = patch.inner
-            outer, patch = patch, patch.inner
+        self.inner: Callable[..., Any] = self._without_this_kind(module.forward)
         functools.update_wrapper(self, self.inner, updated=())
         module.forward = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    @classmethod
+    def remove_from(cls, model: nn.Module) -> None:
+        for module in (each for each in model.modules() if isinstance(each.forward, ForwardPatch)):
+            module.forward = cls._without_this_kind(module.forward)
+            if getattr(module.forward, "__func__", None) is type(module).forward:
+                del module.forward
+
+    @classmethod
+    def _without_this_kind(cls, forward: Callable[..., Any]) -> Callable[..., Any]:
+        if isinstance(forward, ForwardPatch):
+            forward.inner = cls._without_this_kind(forward.inner)
+            return forward.inner if type(forward) is cls else forward
+        return forward
 
     @property
     def __code__(self) -> CodeType:

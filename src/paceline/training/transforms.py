@@ -1,6 +1,7 @@
 """What `prepare` does to the structure of a model, in order. A step that is off is skipped."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -116,7 +117,8 @@ class Transforms:
         """Returns the modules that other stages run."""
         team = self._layout.pipeline
         process_of = {path: stage % team.size for path, stage in placed.items()}
-        stages.keep_own(model, process_of, team.rank, self._layout.device)
+        with empty.refilling(model) if placed else nullcontext():
+            stages.keep_own(model, process_of, team.rank, self._layout.device)
         others = (model.get_submodule(path) for path, process in process_of.items() if process != team.rank)
         return [each for module in others for each in module.modules()]
 

@@ -56,7 +56,6 @@ def keep_own(model: nn.Module, process_of: Mapping[str, int], rank: int, device:
     for path, process in process_of.items():
         uses[process] += blocks.uses(model.get_submodule(path))
     everywhere = blocks.uses(model)
-    empty.cut_graphs(model)
     for name, parameter in model.named_parameters():
         owner = next((process for process in uses if uses[process][id(parameter)] == everywhere[id(parameter)]), None)
         if owner is not None:
