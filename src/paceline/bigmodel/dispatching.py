@@ -68,8 +68,7 @@ def load_checkpoint_and_dispatch(
     if hasattr(model, "_orig_mod"):
         raise PacelineError("Load the model itself, and compile it afterwards.")
     stored = Stored(headers.read_entries(checkpoint), str(checkpoint))
-    live = model.state_dict()
-    stored.match(model, live, strict)
+    stored.match(model, model.state_dict(), strict)
     if device_map is None and max_memory is None:
         device_map = {"": "cpu"}
     if not isinstance(device_map, Mapping):

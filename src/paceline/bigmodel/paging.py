@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from paceline.bigmodel import memory
 from paceline.bigmodel.feeding import Feeder
 from paceline.bigmodel.planning import WINDOW, lineage
+from paceline.parallel.blocks import is_container
 from paceline.tensors import mapped, nested
 from paceline.tensors.patch import ForwardPatch
 
@@ -51,7 +52,7 @@ def page(model: nn.Module, units: Sequence[Unit], resident: int, budget: int | N
             for module in above:
                 below[module].append(number)
     for module in owned.keys() | below.keys():
-        if type(module).forward is not nn.Module.forward:
+        if not is_container(module):
             _Paged(module, pager, owned[module], below[module])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.parallel.blocks import is_container
 from paceline.tensors import mapped
 from paceline.tensors.patch import ForwardPatch
 
@@ -21,7 +22,7 @@ def watch(model: nn.Module, tensors: Iterable[Tensor]) -> None:
             module.register_state_dict_pre_hook(vars(module)[_ATTRIBUTE])
         if files := vars(module).get(_ATTRIBUTE):
             files.mappings = mappings
-            if type(module).forward is not nn.Module.forward:
+            if not is_container(module):
                 _Watched(module, files, is_root=module is model)
 
 

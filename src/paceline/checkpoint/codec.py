@@ -17,7 +17,7 @@ from torch import Tensor
 from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.tensors import sharded
-from paceline.tensors.weights import memory_key
+from paceline.tensors.weights import tie_key
 
 TAG = "$"
 
@@ -133,7 +133,7 @@ class Encoder:
             sparse = tensor.detach().to_sparse_coo()
             parts = [*internals.sparse_parts(sparse), list(sparse.shape), sparse.is_coalesced(), str(tensor.layout)]
             return {TAG: "sparse", "of": self._encode(parts, path)}
-        key = sharded.identity(tensor) if is_split else memory_key(tensor)
+        key = tie_key(tensor)
         if key not in self._names:
             name = path if path.isascii() else ascii(path)[1:-1]
             while name in self.tensors:

@@ -43,7 +43,7 @@ def uses(module: nn.Module) -> Counter[int]:
 
 def callable_parts(model: nn.Module) -> Iterator[nn.Module]:
     """The model, or the members of a container that has no forward of its own."""
-    if _is_container(model):
+    if is_container(model):
         for child in model.children():
             yield from callable_parts(child)
     else:
@@ -54,7 +54,7 @@ def _is_named(path: str, module: nn.Module, names: Sequence[str]) -> bool:
     return any(name == type(module).__name__ or matches(path, name) for name in names)
 
 
-def _is_container(module: nn.Module) -> bool:
+def is_container(module: nn.Module) -> bool:
     return type(module).forward is nn.Module.forward or isinstance(module, nn.ParameterList | nn.ParameterDict)
 
 
@@ -71,7 +71,7 @@ def _outermost(
     module: nn.Module, prefix: str, is_block: Callable[[str, nn.Module], bool]
 ) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
-        if is_block(prefix + name, child) and not _is_container(child):
+        if is_block(prefix + name, child) and not is_container(child):
             yield prefix + name, child
         else:
             yield from _outermost(child, f"{prefix}{name}.", is_block)

@@ -47,10 +47,9 @@ def own_gradients(engine: Engine, names: dict[int, str]) -> tuple[dict[str, Any]
         is_needed = gradients.counts_here(number) and id(parameter) not in spent and not is_in_ledger
         if parameter.grad is not None and is_needed:
             entry["local" if gradients.is_local(number) else "common"] = _unless_zero(parameter.grad)
-        is_spoken_for = engine.layout.pipeline.rank and number not in gradients.sharded and not is_staged(parameter)
-        if (
-            entry and not is_spoken_for and id(parameter) in names
-        ):  # a parameter that has left its model is of no more use
+        if engine.layout.pipeline.rank and number not in gradients.sharded and not is_staged(parameter):
+            continue  # the first stage has the same
+        if entry and id(parameter) in names:  # a parameter that has left its model is of no more use
             (of_shards if number in gradients.sharded else state)[names[id(parameter)]] = entry
     return {} if engine.layout.peers.rank else state, of_shards
 
@@ -65,8 +64,8 @@ def plan_load(engine: Engine, names: dict[int, str], saved: Saved) -> Callable[[
     gradients, ledger = engine.gradients, engine.ledger
 
     found = _find(engine, names, saved)
-    entries = (entry for sides in found.values() for entry in chain(*sides))
     if engine.zero:
+        entries = (entry for sides in found.values() for entry in chain(*sides))
         if window["position"] or any(value is not None for entry in entries for value in entry.values()):
             raise PacelineError("It has gradients, which DeepSpeed cannot take. Pass skip=['gradients'] to drop them.")
         found = {}
