@@ -143,11 +143,15 @@ class Adapter(GeneralTracker, ABC):
             self._highest_step = step
         return step
 
+    def _media_step(self, step: int | None) -> int:
+        """Without a step, an image or a table belongs to the latest one."""
+        return max(self._highest_step, 0) if step is None else step
+
     def _scalars(self, values: Mapping[str, Any], kinds: Any = int | float | str) -> Iterator[tuple[str, Any]]:
         """The flattened values that are of these kinds. The user is told of any other, once."""
         for name, value in flatten(values):
             if isinstance(value, kinds):
-                yield name, value
+                yield name, int(value) if isinstance(value, bool) else value
             elif value is not None and name not in self._left_out:
                 self._left_out.add(name)
                 report(f"The {self.name} tracker leaves out {name!r}, since it cannot hold a {type(value).__name__}.")

@@ -6,9 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.errors import PacelineError, suggest
+from paceline.tracking.trackers.adapter import Adapter
+from paceline.tracking.trackers.clients.aim import AimTracker
+from paceline.tracking.trackers.clients.clearml import ClearMLTracker
+from paceline.tracking.trackers.clients.comet import CometMLTracker
+from paceline.tracking.trackers.clients.dvclive import DVCLiveTracker
+from paceline.tracking.trackers.clients.mlflow import MLflowTracker
+from paceline.tracking.trackers.clients.swanlab import SwanLabTracker
+from paceline.tracking.trackers.clients.tensorboard import TensorBoardTracker
+from paceline.tracking.trackers.clients.trackio import TrackioTracker
+from paceline.tracking.trackers.clients.wandb import WandBTracker
 from paceline.tracking.trackers.jsonl import JsonLinesTracker
 
-CLIENTS: dict[str, Any] = {}
+_ADAPTERS = (
+    TensorBoardTracker,
+    WandBTracker,
+    MLflowTracker,
+    TrackioTracker,
+    CometMLTracker,
+    AimTracker,
+    ClearMLTracker,
+    DVCLiveTracker,
+    SwanLabTracker,
+)
+CLIENTS: dict[str, Any] = {each.name: each for each in _ADAPTERS}
 CLASSES: dict[str, Any] = {JsonLinesTracker.name: JsonLinesTracker, **CLIENTS}
 """Also those that the user has registered."""
 
@@ -59,11 +80,15 @@ def read_folder(folder: Any) -> str | None:
     return str(Path(path).expanduser().absolute())
 
 
+def needs_folder(tracker_class: type) -> bool:
+    return bool(getattr(tracker_class, "requires_logging_directory", False))
+
+
 def require_usable(choice: Any, folder: str | None) -> None:
     name = choice.name
-    if (isinstance(choice, type) or isinstance(choice, tuple(CLIENTS.values()))) and not is_installed(name):
+    if isinstance(choice, type | Adapter) and not is_installed(name):
         raise PacelineError(f"The {name} tracker needs its client. Run: pip install {CLIENTS[name].package}")
-    if not isinstance(choice, type) or not choice.requires_logging_directory:
+    if not isinstance(choice, type) or not needs_folder(choice):
         return
     if folder is None:
         raise PacelineError(f"The {name} tracker needs a folder to write in. Pass project_dir to Accelerator.")

@@ -147,7 +147,7 @@ class Trackers:
 
     def _make(self, choice: Any, options: Mapping[str, Any]) -> Any:
         if isinstance(choice, type):
-            folder = [self._folder] if choice.requires_logging_directory else []  # type: ignore[attr-defined]
+            folder = [self._folder] if catalog.needs_folder(choice) else []
             return choice(self._project, *folder, **options)
         if options:
             report(f"init_kwargs for {choice.name} are not used, since log_with has an object that is already made.")

@@ -1,7 +1,6 @@
 """Taking logged values as they are at the call, without waiting for a device."""
 
 import argparse
-import dataclasses
 import math
 import operator
 from collections.abc import Iterator, Mapping
@@ -61,21 +60,20 @@ def read_step(step: Any) -> int:
 def read_config(config: Any) -> dict[str, Any]:
     if isinstance(config, argparse.Namespace):
         return dict(vars(config))
-    if isinstance(config, Mapping) or dataclasses.is_dataclass(config):
-        if (items := nested.children(config)) is not None:
-            return items
+    if not isinstance(config, list | tuple) and (items := nested.children(config)) is not None:
+        return items
     raise PacelineError(f"config must be a dict, a dataclass or a Namespace, but it is a {type(config).__name__}.")
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested dicts' values under names like `loss/train`. One-element arrays and booleans become numbers."""
+    """Nested dicts' values under names like `loss/train`. One-element arrays become numbers."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{name}/")
             continue
         if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
             value = value.item()
-        yield f"{prefix}{name}", int(value) if isinstance(value, bool) else value
+        yield f"{prefix}{name}", value
 
 
 def as_json(value: Any) -> Any:

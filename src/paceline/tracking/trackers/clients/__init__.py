@@ -1,0 +1,1 @@
+"""One adapter for each client. Their names and signatures are those of `accelerate.tracking`."""
