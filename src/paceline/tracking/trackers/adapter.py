@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from paceline.config.errors import PacelineError, suggest
 from paceline.tracking.trackers.protocol import GeneralTracker, Idle, is_main_process, on_main_process
 from paceline.tracking.trackers.reporting import describe, report
+from paceline.tracking.trackers.shielding import shielded
 from paceline.tracking.trackers.values import flatten
 
 _imported_here: set[str] = set()
@@ -20,8 +21,8 @@ class Adapter(GeneralTracker, ABC):
     """The run is opened at its first use, because a `load_state` after `start` may still name the one to continue."""
 
     requires_logging_directory = False
-    package: ClassVar[str | None]
-    """What pip calls the client. Its module has the tracker's name."""
+    package: ClassVar[str] = ""
+    """The client, as pip and `import` call it. A subclass may have another `name`."""
     has_current_run: ClassVar[bool] = False
     """Whether the client's own functions, such as `wandb.watch`, act on the run that is open."""
     url_schemes: ClassVar[tuple[str, ...] | None] = ()
@@ -61,7 +62,7 @@ class Adapter(GeneralTracker, ABC):
 
     @property
     def client(self) -> Any:
-        return importlib.import_module(self.name)
+        return importlib.import_module(self.package)
 
     @property
     def tracker(self) -> Any:
@@ -73,20 +74,30 @@ class Adapter(GeneralTracker, ABC):
     def tracker(self, run: Any) -> None:
         self._run = run
 
+    @property
+    def is_open(self) -> bool:
+        return self._run is not None and not self._is_finished
+
     @on_main_process
     def start(self) -> None:
         if self._is_finished:
             self._run, self._run_id, self._highest_step, self._is_finished = None, None, -1, False
-        is_in_script = self.name in sys.modules and self.name not in _imported_here
+        is_in_script = self.package in sys.modules and self.package not in _imported_here
         if not is_in_script:
-            _imported_here.add(self.name)
-        self._check()
+            _imported_here.add(self.package)
+        with shielded():
+            self._check()
         if is_in_script and self.has_current_run:  # the script's next line may need the run
             self.open()
 
     def open(self) -> None:
-        if self._run is not None or not is_main_process():
-            return
+        if self._run is None and is_main_process():
+            with shielded():
+                self._continue_or_begin()
+                if self._config:
+                    self._store(dict(self._config))
+
+    def _continue_or_begin(self) -> None:
         try:
             self._run, self._run_id = self._open(self._run_id)
         except Exception as error:
@@ -94,8 +105,6 @@ class Adapter(GeneralTracker, ABC):
                 raise
             lost, (self._run, self._run_id) = self._run_id, self._open(None)
             report(f"The {self.name} tracker cannot continue run {lost}, so it began another. {describe(error)}.")
-        if self._config:
-            self._store(dict(self._config))
 
     @on_main_process
     def store_init_configuration(self, values: Mapping[str, Any]) -> None:
@@ -109,7 +118,7 @@ class Adapter(GeneralTracker, ABC):
         self._write(values, self._advance(step), **kwargs)
 
     def flush(self) -> None:
-        if self._run is not None and not self._is_finished:
+        if self.is_open:
             self._flush()
 
     @on_main_process
@@ -120,13 +129,13 @@ class Adapter(GeneralTracker, ABC):
             self._close()
 
     def state_dict(self) -> dict[str, Any]:
-        self.open()
+        """It opens no run, since it may be read just before `load_state_dict`, to undo that."""
         return {"run": self._run_id, "step": self._highest_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._run is not None and not self._is_finished and state["run"] == self._run_id:
+        is_open = self.is_open
+        if is_open and state["run"] in (None, self._run_id):
             return  # one of this run's own checkpoints, such as its best
-        is_open = self._run is not None and not self._is_finished
         try:
             if is_open:
                 self._abandon()

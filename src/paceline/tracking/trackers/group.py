@@ -21,6 +21,7 @@ Options = Mapping[str, Mapping[str, Any]]
 """Keyword arguments for each tracker, by its name."""
 
 _NONE: dict[str, Any] = {}
+_WRITING = threading.RLock()  # not an attribute, which would keep an Accelerator from being pickled
 
 
 class _Entry(NamedTuple):
@@ -43,7 +44,6 @@ class Trackers:
         self._project: str | None = None
         self._started: list[Guarded] = []
         self._waiting: deque[_Entry] = deque()
-        self._lock = threading.RLock()
         self._to_continue: dict[str, Any] = {}
         self._ended: dict[str, Any] = {}
         self._has_said_idle = False
@@ -86,12 +86,12 @@ class Trackers:
             self._say_idle("log")
             return
         values, copies = capture(values)
-        with self._lock:
+        with _WRITING:
             if not copies and not self._waiting:
                 self._write(values, step, options)
                 return
             if not self._waiting:
-                self._open_all()  # it may be too late for that at exit
+                self.open()  # it may be too late for that at exit
             options = {name: dict(each) for name, each in options.items()}
             self._waiting.append(_Entry(values, copies, step, options, time.time()))
             self._write_waiting(is_patient=False)
@@ -100,11 +100,22 @@ class Trackers:
         name = getattr(name, "value", name)
         if self.names and name not in self.names:
             raise PacelineError(f"{name!r} is not in log_with, which has {', '.join(self.names)}.")
-        for tracker in self.running:
-            if tracker.name == name:
-                return getattr(tracker, "tracker", tracker) if unwrap else tracker
+        self._write_waiting(is_patient=True)
+        for each in self._started:
+            if (tracker := each.tracker).name != name:
+                continue
+            if unwrap and isinstance(tracker, Adapter):
+                each.open()
+                return tracker.tracker if tracker.is_open else Idle()
+            return getattr(tracker, "tracker", tracker) if unwrap else tracker
         self._say_idle("get_tracker")
         return Idle()
+
+    def open(self) -> None:
+        """Open the runs that still wait for their first use, so that a checkpoint can name them."""
+        for each in self._started:
+            if isinstance(each.tracker, Adapter):
+                each.open()
 
     def flush(self) -> None:
         self._write_waiting(is_patient=True)
@@ -113,6 +124,7 @@ class Trackers:
 
     def finish(self) -> None:
         if self._started:
+            self.open()
             self._ended = self.state_dict()
             started, self._started = self._started, []
             for each in started:
@@ -122,7 +134,10 @@ class Trackers:
         """It is empty on the other processes. All that was logged is written first, since it will not come again."""
         if not self._started:
             return self._to_continue or self._ended
-        self.flush()
+        self._write_waiting(is_patient=True)
+        for each in self._started:
+            if not isinstance(each.tracker, Adapter) or each.tracker.is_open:
+                each.call("flush")
         states = {each.name: state for each in self._started if (state := each.call("state_dict")) is not None}
         return {"project": self._project, "trackers": states}
 
@@ -165,13 +180,8 @@ class Trackers:
                 raise PacelineError(f"{argument} has {name!r}, which is not a tracker.{guess}")
         return options
 
-    def _open_all(self) -> None:
-        for each in self._started:
-            if isinstance(each.tracker, Adapter):
-                each.open()
-
     def _write_waiting(self, is_patient: bool) -> None:
-        with self._lock:
+        with _WRITING:
             while self._waiting and (is_patient or all(copy.query() for copy in self._waiting[0].copies)):
                 entry = self._waiting.popleft()
                 for copy in entry.copies:

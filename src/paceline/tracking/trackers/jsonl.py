@@ -92,7 +92,7 @@ class RemoteLines(LocalLines):
 
 
 class JsonLinesTracker(Adapter):
-    name, package = "jsonl", None
+    name = "jsonl"
     requires_logging_directory = True
     url_schemes = None
 
@@ -116,8 +116,7 @@ class JsonLinesTracker(Adapter):
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
         """Without the check of the process, which would cost as much as the rest. `Trackers` has made it."""
-        if self._run is None:
-            self.open()
+        self.open()
         self._write(values, self._advance(step), **kwargs)
 
     def _write(self, values: Mapping[str, Any], step: int, at: float | None = None) -> None:  # type: ignore[override]

@@ -10,7 +10,7 @@ from paceline.tracking.trackers.values import as_json, flatten
 
 
 class AimTracker(Adapter):
-    name, package = "aim", "aim"
+    name = package = "aim"
     requires_logging_directory = True
     url_schemes = ("aim",)
     writer = Adapter.tracker

@@ -12,7 +12,7 @@ _SPLITS = ("train", "eval", "test")
 
 
 class ClearMLTracker(Adapter):
-    name, package = "clearml", "clearml"
+    name = package = "clearml"
     has_current_run = True
     task = Adapter.tracker
 

@@ -7,7 +7,7 @@ from paceline.tracking.trackers.adapter import Adapter
 
 
 class CometMLTracker(Adapter):
-    name, package = "comet_ml", "comet_ml"
+    name = package = "comet_ml"
     has_current_run = True
     writer = Adapter.tracker
 

@@ -13,7 +13,7 @@ _REST_FOR_EACH_SECOND = 50
 
 
 class DVCLiveTracker(Adapter):
-    name, package = "dvclive", "dvclive"
+    name = package = "dvclive"
     live = Adapter.tracker
 
     def __init__(self, run_name: str | None = None, live: Any = None, **kwargs: Any) -> None:

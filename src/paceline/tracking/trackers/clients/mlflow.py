@@ -12,7 +12,7 @@ from paceline.tracking.trackers.values import flatten
 
 
 class MLflowTracker(Adapter):
-    name, package = "mlflow", "mlflow"
+    name = package = "mlflow"
     has_current_run = True
     active_run = Adapter.tracker
 

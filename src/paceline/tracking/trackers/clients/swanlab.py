@@ -8,7 +8,7 @@ from paceline.tracking.trackers.protocol import on_main_process
 
 
 class SwanLabTracker(Adapter):
-    name, package = "swanlab", "swanlab"
+    name = package = "swanlab"
     has_current_run = True
     run = Adapter.tracker
 

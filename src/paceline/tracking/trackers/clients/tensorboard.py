@@ -11,7 +11,7 @@ from paceline.tracking.trackers.values import as_json
 
 
 class TensorBoardTracker(Adapter):
-    name, package = "tensorboard", "tensorboard"
+    name = package = "tensorboard"
     requires_logging_directory = True
     url_schemes = None
     writer = Adapter.tracker

@@ -7,7 +7,7 @@ from paceline.tracking.trackers.adapter import Adapter
 
 
 class TrackioTracker(Adapter):
-    name, package = "trackio", "trackio"
+    name = package = "trackio"
     has_current_run = True
     run = Adapter.tracker
 

@@ -8,9 +8,10 @@ from paceline.tracking.trackers.protocol import on_main_process
 
 
 class WandBTracker(Adapter):
-    name, package = "wandb", "wandb"
+    name = package = "wandb"
     has_current_run = True
     run = Adapter.tracker
+    _is_just_resumed = False
 
     def _check(self) -> None:
         self._require_accepted(self.client.init)
@@ -19,7 +20,7 @@ class WandBTracker(Adapter):
         options = {"project": self.run_name, **self.init_kwargs}
         if run_id is not None and not any(map(options.get, ("id", "resume_from", "fork_from"))):
             options |= {"id": run_id, "resume": "allow"}
-        run = self.client.init(**options)
+        run, self._is_just_resumed = self.client.init(**options), run_id is not None
         return run, run.id
 
     def _store(self, config: dict[str, Any]) -> None:
@@ -31,16 +32,17 @@ class WandBTracker(Adapter):
         self._write(values, step, **kwargs)
 
     def _write(self, values: Mapping[str, Any], step: int | None, **kwargs: Any) -> None:
-        if step is None and self._highest_step >= 0:
-            # wandb counts for itself, also the script's own calls. But offline, a resumed run's count begins again.
-            if self._run.step <= self._highest_step:
-                step, kwargs = self._highest_step + 1, {"commit": True, **kwargs}
-            self._highest_step = -1
+        """Without a step wandb counts for itself, since it also sees the script's own calls."""
+        if step is not None:
+            self._advance(step)
+        elif self._is_just_resumed and self._run.step <= self._highest_step:  # offline, its count begins again
+            step, kwargs = self._highest_step + 1, {"commit": True, **kwargs}
+        self._is_just_resumed = False
         self._run.log(dict(values), step=step, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        return state if self._is_finished else state | {"step": max(state["step"], self._run.step - 1)}
+        return state | {"step": max(state["step"], self._run.step - 1)} if self.is_open else state
 
     @on_main_process
     def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
