@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench exits soak
+.PHONY: demo test test-trackers lint bench exits soak
 
 demo: .venv/has-examples
 	$(BIN)/paceline launch --cpu -n 2 examples/digits.py
 
-test: .venv/has-dev
+test: .venv/has-dev .venv-dropin/has-dropin .venv-peer/has-accelerate
 	$(BIN)/pytest $(ARGS)
+
+test-trackers: .venv-trackers/has-clients
+	.venv-trackers/bin/python -m pytest tests/trackers/test_clients.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -16,7 +19,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-dev .venv-peer/has-accelerate
+bench: .venv-dropin/has-dropin .venv-peer/has-accelerate
 	$(BIN)/python benchmarks/run.py --peer .venv-peer/bin/python $(ARGS)
 
 exits: .venv/has-examples
@@ -30,7 +33,26 @@ soak: .venv/has-dev
 	$(BIN)/python $(INSTALL) --editable '.[$*]'
 	touch $@
 
-.venv-peer/has-accelerate: constraints.txt
-	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python $(INSTALL) accelerate transformers
+# Each of these has a few packages of its own, and sees those of .venv behind them.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+define on_top
+	$(PYTHON) -m venv --clear $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/behind.pth"
+endef
+
+.venv-peer/has-accelerate: constraints.txt | .venv/has-dev
+	$(on_top)
+	$(@D)/bin/python $(INSTALL) accelerate diffusers peft trl
+	touch $@
+
+.venv-dropin/has-dropin: constraints.txt dropin/pyproject.toml dropin/accelerate/__init__.py | .venv/has-dev
+	$(on_top)
+	$(@D)/bin/python $(INSTALL) ./dropin
+	$(@D)/bin/python $(INSTALL) diffusers peft trl
+	touch $@
+
+.venv-trackers/has-clients: tests/trackers/requirements.txt | .venv/has-dev
+	$(on_top)
+	$(@D)/bin/python -m pip install --quiet uv==0.14.0
+	$(@D)/bin/uv pip install --quiet --python $(@D) --no-deps -r $<
 	touch $@

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from paceline.local_sgd import LocalSGD
     from paceline.parallel.empty import init_empty_weights
     from paceline.runtime.world import set_seed
+    from paceline.tracking.logging import get_logger
+    from paceline.training.batch_size import find_executable_batch_size
 
 __all__ = [
     "Accelerator",
@@ -27,6 +29,8 @@ __all__ = [
     "cpu_offload_with_hook",
     "disk_offload",
     "dispatch_model",
+    "find_executable_batch_size",
+    "get_logger",
     "infer_auto_device_map",
     "init_empty_weights",
     "load_checkpoint_and_dispatch",
@@ -44,6 +48,8 @@ _HOMES = {
     "cpu_offload_with_hook": "paceline.bigmodel.chains",
     "disk_offload": "paceline.bigmodel.dispatching",
     "dispatch_model": "paceline.bigmodel.dispatching",
+    "find_executable_batch_size": "paceline.training.batch_size",
+    "get_logger": "paceline.tracking.logging",
     "infer_auto_device_map": "paceline.bigmodel.layers",
     "init_empty_weights": "paceline.parallel.empty",
     "load_checkpoint_and_dispatch": "paceline.bigmodel.dispatching",

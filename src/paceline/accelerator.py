@@ -3,8 +3,8 @@
 import builtins
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
 
@@ -22,23 +22,26 @@ from paceline.data.loops import Loops
 from paceline.precision.scaler import LossScaler
 from paceline.runtime import collectives
 from paceline.runtime.layout import Layout
+from paceline.runtime.processes import Processes
 from paceline.runtime.world import join
 from paceline.state import weights
 from paceline.state.checkpoints import Checkpoints
+from paceline.state.run import Run
+from paceline.tracking.facade import Tracking
+from paceline.tracking.trackers import Trackers
 from paceline.training import clipping
 from paceline.training.engine import Engine
 from paceline.training.optimizer import stepper_of
 from paceline.training.pipelining.stepping import pipeline_step
 from paceline.training.prepare import Preparer
-from paceline.tuning.allocator import keep_freed_memory
-from paceline.tuning.pinning import pin, pin_near
+from paceline.tuning.pinning import tune_process
 from paceline.zero.running import Zero
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
 
 
-class Accelerator:
+class Accelerator(Processes, Tracking):
     """Runs a training loop on however many processes were started, with the result of one.
 
     An argument left as None comes from `paceline launch`'s flags, the environment, its config file or the default.
@@ -64,6 +67,7 @@ class Accelerator:
         transport: str | None = None,
         timeout: float | timedelta | None = None,
         quiet: bool | None = None,
+        log_with: Any = None,
         project_dir: Location | None = None,
         keep_checkpoints: int | None = None,
     ) -> None:
@@ -73,7 +77,8 @@ class Accelerator:
             raise PacelineError(f"deepspeed is {deepspeed!r}, but must be such as DeepSpeed(zero_stage=2).")
         config, json = adopt(settings.resolve(locals() | vars(parallelism) | deepspeed.arguments()), deepspeed.config)
         self.config = config
-        self._world, self.device = join(config)
+        world, self.device = join(config)
+        self._take_place(world)
         self._layout = Layout(self._world, self.device, config)
         self._team = self._layout.data
         self._loops = Loops(self._team.rank)
@@ -81,14 +86,10 @@ class Accelerator:
             self._layout, self._loops, config, Zero(self._layout, config, json) if config.zero_stage else None
         )
         self._preparer = Preparer(self._engine, config, parallelism.tensor_plan)
-        self._checkpoints = Checkpoints(self._engine, self._preparer, self.device, config)
+        self._trackers = Trackers(log_with, config.project_dir, self.is_main_process)
+        self._checkpoints = Checkpoints(Run(self._engine, self._preparer, [], self._trackers), self.device, config)
         self._has_announced = config.quiet
-        self._is_triggered = False
-        if config.tune and self.device.type == "cpu":
-            keep_freed_memory()
-            pin(self._world)
-        if config.enable_cpu_affinity and self.device.type != "cpu":
-            pin_near(self._world, self.device)
+        tune_process(world, self.device, config)
 
     # Training
 
@@ -224,7 +225,8 @@ class Accelerator:
         return weights.whole_state(self._layout, self.unwrap_model(model, keep_torch_compile=False), "get_state_dict")
 
     def end_training(self) -> None:
-        """Wait for all processes and any background save, and check that the copies of the model are still equal."""
+        """Close the trackers, wait for all processes and any background save, and check that the copies are equal."""
+        self._trackers.finish()
         self._checkpoints.wait("end_training")
         self._engine.audit.check()
 
@@ -275,48 +277,9 @@ class Accelerator:
     # Processes
 
     @property
-    def process_index(self) -> int:
-        return self._world.rank
-
-    @property
-    def local_process_index(self) -> int:
-        return self._world.placement.local_rank
-
-    @property
-    def num_processes(self) -> int:
-        return self._world.size
-
-    @property
-    def is_main_process(self) -> bool:
-        return self.process_index == 0
-
-    @property
-    def is_local_main_process(self) -> bool:
-        return self.local_process_index == 0
-
-    @property
-    def is_last_process(self) -> bool:
-        return self.process_index == self.num_processes - 1
-
-    @property
     def transport(self) -> str:
         """What carries tensors on this device between processes: "shm", "gloo", "shm+gloo", "nccl" and so on."""
         return self._world.transport(self.device)
-
-    def print(self, *args: Any, **kwargs: Any) -> None:
-        """`print`, once on each machine."""
-        if self.is_local_main_process:
-            builtins.print(*args, **kwargs)
-
-    def wait_for_everyone(self) -> None:
-        self._world.exchange("wait_for_everyone", None)
-
-    def main_process_first(self) -> AbstractContextManager[None]:
-        """The main process runs the block, such as a download, before the others do."""
-        return self._first(self.is_main_process)
-
-    def local_main_process_first(self) -> AbstractContextManager[None]:
-        return self._first(self.is_local_main_process)
 
     def split_between_processes(self, inputs: T, apply_padding: bool = False) -> AbstractContextManager[T]:
         """This process's part of a list, tuple, tensor or dict of them. `gather_for_metrics` joins the results."""
@@ -325,14 +288,6 @@ class Accelerator:
     def same_randomness(self) -> AbstractContextManager[None]:
         """Random draws in this context agree on all processes, also inside a loop."""
         return self._world.streams.shared()
-
-    def set_trigger(self) -> None:
-        """Make the next `check_trigger` true on every process."""
-        self._is_triggered = True
-
-    def check_trigger(self) -> bool:
-        triggered, self._is_triggered = self._is_triggered, False
-        return any(self._world.exchange("check_trigger", triggered))
 
     # Collectives, over any nesting
 
@@ -360,14 +315,6 @@ class Accelerator:
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
         """Pad each tensor to the greatest length that it has in `dim` on any process."""
         return collectives.pad(self._team, tensor, dim, pad_index, pad_first)
-
-    @contextmanager
-    def _first(self, goes_first: bool) -> Iterator[None]:
-        if not goes_first:
-            self._world.exchange("main_process_first", None)
-        yield
-        if goes_first:
-            self._world.exchange("main_process_first", None)
 
     def _announce(self, loader: PreparedLoader | None = None) -> None:
         """Say what is running, as soon as the batch is known or training starts without a loader."""

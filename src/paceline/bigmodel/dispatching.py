@@ -127,7 +127,7 @@ def cpu_offload(
     preload_module_classes: Sequence[str] | None = None,
 ) -> M:
     """Keep all weights in the host's memory, and stream them to the device: by default, the one that they are on."""
-    return dispatch_model(model, {"": "cpu"}, _or_own(execution_device, model), state_dict, None, None, offload_buffers)
+    return dispatch_model(model, {"": "cpu"}, or_own(execution_device, model), state_dict, None, None, offload_buffers)
 
 
 def disk_offload(
@@ -138,8 +138,18 @@ def disk_offload(
     preload_module_classes: Sequence[str] | None = None,
 ) -> M:
     """Keep all weights on disk, and run on the device: by default, the one that they are on."""
-    device = _or_own(execution_device, model)
+    device = or_own(execution_device, model)
     return dispatch_model(model, {"": "disk"}, device, None, offload_dir, None, offload_buffers)
+
+
+def withdraw(module: nn.Module, moves: bool) -> None:
+    """Undo the dispatch of this module alone. If it `moves` them, its own weights are then plain, on the host."""
+    for _, tensor in every_tensor(module, recurse=False) if moves else ():
+        if isinstance(tensor, streaming.Streamed):
+            empty.take_values(tensor, tensor.on_host())
+        elif not (tensor.is_cpu or tensor.is_meta):
+            tensor.data = tensor.data.cpu()
+    OnDevice.remove_from_own(module)
 
 
 def _load_generation_config(model: Any, checkpoint: Location) -> None:
@@ -152,7 +162,7 @@ def _load_generation_config(model: Any, checkpoint: Location) -> None:
                 model.generation_config = type(own).from_pretrained(str(folder))
 
 
-def _or_own(device: Any, model: nn.Module) -> Any:
+def or_own(device: Any, model: nn.Module) -> Any:
     require_model(model)
     own = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
     return own if device is None else device

@@ -1,6 +1,6 @@
 """A model as the planner sees it, and device maps."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,8 +52,19 @@ def infer_auto_device_map(
             return quantising.size_of(tensor, str(quantization))
         return tensor.numel() * (special.get(name) or (tensor.is_floating_point() and usual) or tensor.dtype).itemsize
 
-    whole = set(_kept_whole(model, no_split_module_classes))
-    layers = [
+    layers = as_layers(model, set(_kept_whole(model, no_split_module_classes)), size_of, stays)
+    chosen = planning.plan(layers, budgets, strategy, fallback_allocation)
+    for layer in layers if verbose else ():
+        print(f"{layer.path}: {kinds.show_bytes(sum(layer.tensors.values()))} on {chosen[layer.path]}")
+    device_map = DeviceMap(planning.shorten(chosen) if clean_result else chosen)
+    device_map.host_budget, device_map.main_device = budgets.get("cpu", 0), planning.computing_devices(budgets)[0]
+    return device_map
+
+
+def as_layers(
+    model: nn.Module, whole: set[nn.Module], size_of: Callable[[str, Tensor], int], stays: Collection[str] = ()
+) -> list[Layer]:
+    return [
         Layer(
             path,
             {tie_key(tensor): size_of(name, tensor) for name, tensor in tensors},
@@ -61,12 +72,6 @@ def infer_auto_device_map(
         )
         for path, tensors in _layers(model, "", whole)
     ]
-    chosen = planning.plan(layers, budgets, strategy, fallback_allocation)
-    for layer in layers if verbose else ():
-        print(f"{layer.path}: {kinds.show_bytes(sum(layer.tensors.values()))} on {chosen[layer.path]}")
-    device_map = DeviceMap(planning.shorten(chosen) if clean_result else chosen)
-    device_map.host_budget, device_map.main_device = budgets.get("cpu", 0), planning.computing_devices(budgets)[0]
-    return device_map
 
 
 def read_device_map(model: nn.Module, device_map: Any) -> dict[str, Device]:

@@ -105,6 +105,8 @@ class Placer:
         with showing_progress("Loading weights", total) as advance, closing(self.spill):
             for weight in weights:
                 name, own = next(filter(values.__contains__, weight.names), weight.names[0]), weight.tensor
+                if name not in values and self._is_another_librarys(weight):
+                    continue
                 source, size = values[name]() if name in values else _on_host(own).detach(), own.nbytes
                 is_cast = self.dtype and name in values and own.is_floating_point()
                 dtype = (torch.float32 if name in wide else self.dtype) if is_cast else own.dtype
@@ -121,6 +123,11 @@ class Placer:
                     return_freed_memory()
                 advance(size)
         return on_host
+
+    def _is_another_librarys(self, weight: Weight) -> bool:
+        """Such as bitsandbytes' weights, which have state of their own and are where they belong already."""
+        is_foreign = type(weight.tensor) not in (Tensor, nn.Parameter, Streamed) and not self.quantization
+        return is_foreign and weight.place not in ON_HOST and weight.tensor.device == self._device_of(weight)
 
     def _device_of(self, weight: Weight) -> torch.device:
         return self.main if weight.place in (*ON_HOST, "main") else memory.torch_device(weight.place)

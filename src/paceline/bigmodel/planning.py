@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from paceline.config.errors import PacelineError
@@ -68,6 +69,27 @@ def plan(layers: Sequence[Layer], budgets: Mapping[Device, int], strategy: str, 
     return {layer.path: chosen[layer.path] for layer in layers}
 
 
+def plan_as_accelerate(layers: Sequence[Layer], budgets: Mapping[Device, int], backfills: bool) -> dict[str, Device]:
+    """The first GPU and the CPU each keep room for the largest of the layers that come after theirs."""
+    bundles = _bundle(layers)
+    largest = [max(sum(layer.tensors.values()) for layer in bundle.layers) for bundle in bundles]
+    rooms = list(accumulate(reversed([*largest[1:], 0]), max))[::-1]
+    places = _fill(bundles, budgets, backfills, dict.fromkeys((computing_devices(budgets)[0], "cpu"), rooms))
+    chosen = {layer.path: place for bundle, place in zip(bundles, places, strict=True) for layer in bundle.layers}
+    return {layer.path: chosen[layer.path] for layer in layers}
+
+
+def balance(layers: Sequence[Layer], budgets: Mapping[Device, int], spares_first: bool) -> dict[Device, int]:
+    """Budgets under which `plan_as_accelerate` spreads the layers evenly over the accelerators."""
+    first, *others = computing = computing_devices(budgets)
+    room = max(sum(layer.tensors.values()) for layer in layers)
+    limits = {each: max(budgets.get(each, 0) - room * (each == first), 0) for each in computing}
+    if not others or "disk" in _fill(bundles := _bundle(layers), limits):
+        return dict(budgets)
+    limits = _balance(bundles, limits, spares_first)
+    return dict(budgets) | limits | {first: limits[first] and limits[first] + room, others[-1]: budgets[others[-1]]}
+
+
 def computing_devices(budgets: Mapping[Device, int]) -> list[Device]:
     """The first is the main one, which also runs the layers that are offloaded."""
     return [device for device, size in budgets.items() if device not in ON_HOST and size > 0] or ["cpu"]
@@ -112,12 +134,17 @@ def _bundle(layers: Sequence[Layer]) -> list[_Bundle]:
     return [_Bundle(group, sum(each.values())) for group, each in zip(groups.values(), sizes, strict=True)]
 
 
-def _fill(bundles: Sequence[_Bundle], limits: Mapping[Device, int], backfills: bool = False) -> list[Device]:
+def _fill(
+    bundles: Sequence[_Bundle],
+    limits: Mapping[Device, int],
+    backfills: bool = False,
+    kept_free: Mapping[Device, Sequence[int]] = {},
+) -> list[Device]:
     places: list[Device] = ["disk"] * len(bundles)
     waiting = list(range(len(bundles)))
     for device, room in (each for each in limits.items() if each[0] != "disk"):
         for at in waiting:
-            if bundles[at].size <= room:
+            if bundles[at].size + (kept_free[device][at] if device in kept_free else 0) <= room:
                 places[at], room = device, room - bundles[at].size
             elif not backfills:
                 break

@@ -1,9 +1,10 @@
 """Writing a model in the layout that Hugging Face's `from_pretrained` reads."""
 
 import copy
+import io
 import json
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,31 +16,36 @@ from paceline.checkpoint.threads import for_each_file
 from paceline.config.errors import PacelineError
 from paceline.tensors import weights
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _STAGED = ".paceline-new-"
-_WEIGHT_FILE = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
-def write_model(model: nn.Module | None, state: Mapping[str, Any], folder: Folder, most_bytes: int) -> None:
-    tensors, aliases = _tied_once(state)
+def write_model(
+    model: nn.Module | None, state: Mapping[str, Any], folder: Folder, most_bytes: int, is_pickled: bool = False
+) -> None:
+    tensors, aliases = (dict(state), {}) if is_pickled else tied_once(state)
+    stem, ending = ("pytorch_model", "bin") if is_pickled else ("model", "safetensors")
     shards = weights.into_files(tensors, most_bytes) or [{}]
     count = len(shards)
-    names = (
-        [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)] if count > 1 else [SINGLE]
-    )
+    names = [f"{stem}{f'-{number:05d}-of-{count:05d}' * (count > 1)}.{ending}" for number in range(1, count + 1)]
     files: dict[str, Iterable[Any]] = {name: [text.encode()] for name, text in _configs(model).items()}
     for name, shard in zip(names, shards, strict=True):
-        files[name] = weights.file_pieces(shard, {alias: kept for alias, kept in aliases.items() if kept in shard})
+        own = {alias: kept for alias, kept in aliases.items() if kept in shard}
+        files[name] = _pickled(shard) if is_pickled else weights.file_pieces(shard, own)
     if count > 1:
         index = {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
             "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard},
         }
-        files[INDEX] = [json.dumps(index, indent=2).encode()]
-    _replace_files(folder, files, reuses_names=count > 1 and names[0] in folder.names())
+        files[f"{stem}.{ending}.index.json"] = [json.dumps(index, indent=2).encode()]
+    _replace_files(folder, files, stem, ending, reuses_names=count > 1 and names[0] in folder.names())
 
 
-def _replace_files(folder: Folder, files: dict[str, Iterable[Any]], reuses_names: bool) -> None:
+def _pickled(tensors: Mapping[str, Any]) -> Iterator[memoryview]:
+    torch.save(tensors, file := io.BytesIO())
+    yield file.getbuffer()
+
+
+def _replace_files(folder: Folder, files: dict[str, Iterable[Any]], stem: str, ending: str, reuses_names: bool) -> None:
     """The old files stay until all the new ones are on disk, and no reader can get a mix of the two."""
     folder.make()
     try:
@@ -50,16 +56,17 @@ def _replace_files(folder: Folder, files: dict[str, Iterable[Any]], reuses_names
                 folder.remove(_STAGED + name)
         raise
     if reuses_names:
-        folder.remove(INDEX)
+        folder.remove(f"{stem}.{ending}.index.json")
     for name in files:
         folder.replace(_STAGED + name, name)
     for name in folder.names():
-        if name.startswith(_STAGED) or (_WEIGHT_FILE.fullmatch(name) and name not in files):
+        is_weights = re.fullmatch(rf"{stem}(-[0-9]{{5}}-of-[0-9]{{5}})?\.{ending}(\.index\.json)?", name)
+        if name.startswith(_STAGED) or (is_weights and name not in files):
             folder.remove(name)
     folder.sync()
 
 
-def _tied_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
+def tied_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
     first_names: dict[Hashable, str] = {}
     tensors, aliases = {}, {}
     for name, value in state.items():

@@ -10,7 +10,8 @@ from paceline.checkpoint.storage import Folder
 from paceline.config.errors import PacelineError
 
 NAME = "paceline-manifest.json"
-FORMAT = 1
+FORMAT = 2
+"""The newest that this release reads."""
 DATA_FOLDER = re.compile(r"paceline-[0-9a-f]{16}")
 DATA_FILE = re.compile(r"[0-9]+-[0-9]+\.safetensors")
 PENDING = ".pending"
@@ -28,7 +29,7 @@ def damage(folder: Folder, name: str, fault: str) -> DamageError:
 
 
 def dump(content: dict[str, Any]) -> bytes:
-    text = _canonical({"format": FORMAT, **content})
+    text = _canonical({"format": 1, **content})
     if len(text) > _MOST_BYTES:
         raise PacelineError("The state has more than 1 GiB outside of tensors and arrays, which cannot be saved.")
     return b'%s,"checksum":"%s"}' % (text[:-1], xxhash.xxh3_64_hexdigest(text).encode())
@@ -44,6 +45,10 @@ def read(folder: Folder) -> dict[str, Any]:
         is_intact = checksum == xxhash.xxh3_64_hexdigest(_canonical(content))
         is_newer = version > FORMAT
         names = [] if is_newer else list(content["files"].keys())
+        is_inside: Any = _is_data_file
+        if version == 2:
+            names, is_inside = [*names, *content["others"], content["data"]], _is_relative
+        outside = [name for name in names if not is_inside(name)]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise damage(folder, NAME, f"is not a valid manifest ({error!r})") from error
     if is_newer:
@@ -51,13 +56,20 @@ def read(folder: Folder) -> dict[str, Any]:
         if is_intact:
             raise PacelineError(f"{folder / NAME} {newer}. Upgrade Paceline.")
         raise damage(folder, NAME, f"{newer}, and does not match its checksum")
-    for name in names:
-        data, _, file = name.partition("/")
-        if not (DATA_FOLDER.fullmatch(data) and DATA_FILE.fullmatch(file)):
-            raise damage(folder, NAME, f"names {name!r}, which is outside the checkpoint's data folder")
+    for name in outside:
+        raise damage(folder, NAME, f"names {name!r}, which is outside the checkpoint's data folder")
     if not is_intact:
         raise damage(folder, NAME, "does not match its checksum")
     return content
+
+
+def _is_data_file(name: str) -> bool:
+    data, _, file = name.partition("/")
+    return bool(DATA_FOLDER.fullmatch(data) and DATA_FILE.fullmatch(file))
+
+
+def _is_relative(name: str) -> bool:
+    return not {"", ".", ".."} & set(name.split("/"))
 
 
 def _canonical(content: dict[str, Any]) -> bytes:

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from paceline.checkpoint import foreign, manifest
+from paceline.checkpoint import foreign, manifest, publishing
 from paceline.checkpoint.manifest import DamageError, damage
 from paceline.checkpoint.saved import Checkpoint, Saved
-from paceline.checkpoint.series import was_committed
+from paceline.checkpoint.series import holds_checkpoint, was_committed
 from paceline.checkpoint.storage import Folder, LocalFolder, failing_as
 from paceline.checkpoint.threads import for_each_file
 from paceline.config.errors import PacelineError, require_same
@@ -28,18 +28,19 @@ def opened(world: World, folder: Folder, device: torch.device, needed: str | Non
     """All processes get the checkpoint, or the same error. `needed` is a shared key that is sure to be copied."""
     names: list[str] = []
     content: dict[str, Any] = {}
+    published: dict[str, Any] = {}
 
     def look() -> str:
         names.extend(folder.names())
         if manifest.NAME in names:
-            content.update(manifest.read(folder))
+            found = manifest.read(folder)
+            (published if found["format"] == 2 else content).update(found)
+            if published:
+                return f"the drop-in's checkpoint {published['data']}"
             for name in _share_of(content["files"], world.rank, world.size, 0):
                 _check_size(folder, name, content["files"][name]["bytes"])
             return f"a checkpoint in {next(iter(content['files']), '').partition('/')[0]}"
-        if was_committed(names):
-            raise damage(folder, manifest.NAME, "is missing")
-        if not foreign.is_accelerates(names):
-            raise PacelineError(f"There is no checkpoint in {folder}.{_hint(names)}")
+        require_accelerates(folder, names)
         return "a checkpoint of Accelerate's"
 
     require_same(f"what is in {folder}", _on_all(world, folder, look), "Is another job saving there?")
@@ -61,8 +62,25 @@ def opened(world: World, folder: Folder, device: torch.device, needed: str | Non
             yield checkpoint
         else:
             read: list[Saved] = []
-            _on_all(world, folder, lambda: read.append(foreign.AccelerateFolder(folder, local)))
+            _on_all(world, folder, lambda: read.append(_read_named(folder, LocalFolder(local), published)))
             yield read[0]
+
+
+def require_accelerates(folder: Folder, names: list[str]) -> None:
+    """Of a folder that has no manifest."""
+    if was_committed(names):
+        raise damage(folder, manifest.NAME, "is missing")
+    if not holds_checkpoint(names):
+        raise PacelineError(f"There is no checkpoint in {folder}.{_hint(names)}")
+
+
+def _read_named(folder: Folder, local: LocalFolder, published: dict[str, Any]) -> Saved:
+    if not published:
+        return foreign.AccelerateFolder(folder, local.path)
+    with publishing.locked(local, is_writer=False):
+        publishing.settle(local)
+        publishing.verify(local, published["files"], filter(foreign.is_file, published["files"]))
+        return foreign.AccelerateFolder(folder, local.path, [*published["files"], *published["others"]])
 
 
 def _on_all(world: World, folder: Folder, step: Callable[[], T]) -> list[T]:

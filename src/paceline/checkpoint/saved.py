@@ -45,6 +45,7 @@ class Checkpoint:
         content["shared"] = {"gradients": {}, "powersgd": {}, "data_ranks": list(range(self.processes))} | content[
             "shared"
         ]
+        content["own"][0].setdefault("trackers", None)
         self._folder, self._content, self._device = folder, content, device
         self._open = cache(lambda name: safe_open(files / name, "pt"))
         self._copies: dict[str, Tensor] = {}

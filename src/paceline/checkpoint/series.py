@@ -1,7 +1,7 @@
 """The numbered checkpoints of a project."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from paceline.checkpoint import commit, foreign, manifest
 from paceline.checkpoint.storage import Folder
@@ -25,16 +25,20 @@ class Series:
     def candidates(self) -> list[str]:
         return [name for _, name in self._newest_first() if holds_checkpoint((self.folder / name).names())]
 
+    @staticmethod
+    def number_of(name: str) -> int:
+        return int(name.rpartition("_")[2])
+
     def prune(self) -> None:
-        for name in self._surplus():
+        for name in self.surplus():
             commit.remove_checkpoint(self.folder / name)
 
-    def _surplus(self) -> Iterator[str]:
+    def surplus(self, is_counted: Callable[[list[str]], bool] = lambda names: manifest.NAME in names) -> Iterator[str]:
         kept = 0
         for _, name in self._newest_first() if self._keep is not None else []:
             if kept == self._keep:
                 yield name
-            elif name not in self.damaged and manifest.NAME in (self.folder / name).names():
+            elif name not in self.damaged and is_counted((self.folder / name).names()):
                 kept += 1
 
     def _newest_first(self) -> list[tuple[int, str]]:
@@ -44,7 +48,8 @@ class Series:
 
 def holds_checkpoint(names: list[str]) -> bool:
     """Whether a folder with these names has a checkpoint, whole or damaged. A save that never finished is none."""
-    return was_committed(names) or foreign.is_accelerates(names)
+    is_begun = commit.data_folders(names) and "random_states_0.pkl" not in names  # the drop-in's other processes
+    return was_committed(names) or (foreign.is_accelerates(names) and not is_begun)
 
 
 def was_committed(names: list[str]) -> bool:

@@ -65,7 +65,9 @@ class Parts:
 
 
 def as_parts(tensor: Tensor) -> Parts:
-    return Parts(tensor.shape, tensor.dtype, [((0,) * tensor.dim(), tensor)])
+    """Of a sharded tensor, only this process's part."""
+    offset = sharded.offset(tensor) if sharded.is_sharded(tensor) else (0,) * tensor.dim()
+    return Parts(tensor.shape, tensor.dtype, [(offset, sharded.local(tensor))])
 
 
 def read_like(value: Any, like: Any) -> Any:

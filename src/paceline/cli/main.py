@@ -9,8 +9,8 @@ from paceline.cli import config, env, estimate_memory, flags, launch, merge_weig
 from paceline.config.errors import PacelineError, suggest
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="paceline", description="Run one PyTorch script on any number of processes.")
+def main(arguments: Sequence[str] | None = None, program: str = "paceline") -> int:
+    parser = argparse.ArgumentParser(prog=program, description="Run one PyTorch script on any number of processes.")
     commands = parser.add_subparsers(required=True, metavar="command")
     for command in (launch, config, env, test, estimate_memory, merge_weights):
         name, summary = command.__name__.rpartition(".")[2].replace("_", "-"), command.__doc__

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from paceline.compat.utils.dataclasses import LoggerType
-
 from paceline.config.errors import PacelineError
 from paceline.tracking.trackers import catalog
 from paceline.tracking.trackers.clients.aim import AimTracker

@@ -63,7 +63,9 @@ def adopt(config: Config, given: object) -> tuple[Config, dict[str, Any]]:
         raise PacelineError("DeepSpeed is not installed. Run: pip install 'paceline[deepspeed]'")
     path = None if isinstance(given, Mapping) else config.deepspeed_config_file
     where = path or "the DeepSpeed config"
-    content = _checked(_read(Path(path).expanduser()) if path else given if isinstance(given, Mapping) else {}, where)
+    content = _checked(
+        read_json(Path(path).expanduser()) if path else given if isinstance(given, Mapping) else {}, where
+    )
     for name, (value, place) in _settings_in(content, config).items():
         source = f"The key {place} in {where}"
         value = SETTINGS[name].metadata["kind"].read(value, source)
@@ -118,7 +120,7 @@ def without_auto(section: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     import hjson  # as DeepSpeed does, which allows comments and trailing commas
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

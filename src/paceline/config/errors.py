@@ -9,6 +9,10 @@ class PacelineError(RuntimeError):
     """Something that Paceline cannot do as asked. The message says what, and what to do instead."""
 
 
+class InvalidValueError(PacelineError, ValueError):
+    """For the drop-in, whose callers expect a ValueError."""
+
+
 class PeerLostError(PacelineError):
     """Another process has ended, failed or not come. Its own error, if it has one, is the cause."""
 

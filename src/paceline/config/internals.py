@@ -120,6 +120,15 @@ def inside_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def backward_number() -> int:
+    """Of the backward pass that is running."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
@@ -198,6 +207,10 @@ def forget_meshes() -> None:
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
     _clear_sharding_prop_cache()
+
+
+def name_flat_mesh(mesh: Any, name: str) -> None:
+    mesh._flatten(name)
 
 
 def fsdp_groups(module: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 from paceline.config import environment
+from paceline.config.conventions import Conventions
 from paceline.config.kinds import (
     BACKEND,
     COUNT,
@@ -83,6 +84,10 @@ class Config(_Settings):
     quiet: bool = _setting(False, SWITCH, "leave out the lines that say what is running")
     project_dir: str | None = _setting(None, LOCATION, "the folder for numbered checkpoints")
     keep_checkpoints: int | None = _setting(None, COUNT, "how many numbered checkpoints to keep")
+
+    # Only the drop-in sets these.
+    conventions: Conventions = Conventions()  # noqa: RUF009
+    compile_options: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

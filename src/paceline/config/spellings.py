@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from paceline.config.errors import PacelineError, suggest
 from paceline.config.kinds import SWITCH, one_of, word
-from paceline.config.settings import EVERY_SETTING, Given, Layer
+from paceline.config.settings import EVERY_SETTING, Config, Given, Layer
 
 
 class _Feature(NamedTuple):
@@ -245,11 +245,35 @@ def with_deepspeed(file: Layer, flags: Layer) -> Layer:
     return settings
 
 
+def shard_of(strategy: Any, source: str) -> str | None:
+    """None for a strategy that shards over whatever there is."""
+    return _STRATEGIES[one_of(*_STRATEGIES).read(strategy, source)]
+
+
+def for_libraries(config: Config, *layers: Layer) -> dict[str, str]:
+    """Accelerate's variables, which transformers, PEFT and the drop-in read."""
+    given = {name: each.value for layer in layers for name, each in layer.items()}
+    variables = {"ACCELERATE_USE_CPU": "true"} if config.cpu else {}
+    if "mixed_precision" in config.sources:
+        variables["ACCELERATE_MIXED_PRECISION"] = config.mixed_precision
+    if config.zero_stage or config.deepspeed_config_file:
+        variables["ACCELERATE_USE_DEEPSPEED"] = "true"
+    if SWITCH.read(given.get("use_fsdp", False), "use_fsdp"):
+        variables["ACCELERATE_USE_FSDP"] = "true"
+        variables |= {
+            name.upper(): str(given[name]) for name in given.keys() & ("fsdp_version", "fsdp_state_dict_type")
+        }
+        variables |= {"FSDP_TRANSFORMER_CLS_TO_WRAP": ",".join(config.blocks)} if config.blocks else {}
+    if "zero3_init_flag" in given:
+        variables["ACCELERATE_DEEPSPEED_ZERO3_INIT"] = str(given["zero3_init_flag"])
+    return variables
+
+
 def _fsdp_settings(layer: Layer) -> Iterator[tuple[str, Given]]:
     if "use_fsdp" in layer:
         yield "shard", Given("all", layer["use_fsdp"].source)
     for name in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward"):
-        if name in layer and (shard := _STRATEGIES[one_of(*_STRATEGIES).read(*layer[name])]):
+        if name in layer and (shard := shard_of(*layer[name])):
             yield "shard", Given(shard, layer[name].source)
     for theirs, ours in (
         ("transformer_layer_cls_to_wrap", "blocks"),

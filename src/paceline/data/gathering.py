@@ -44,7 +44,8 @@ def gather_with_gradients(team: Team, loops: Loops, value: Any) -> Any:
     return nested.map_tensors(gather_tensor, value)
 
 
-def gather_for_metrics(team: Team, loops: Loops, value: Any) -> Any:
+def gather_for_metrics(team: Team, loops: Loops, value: Any, may_be_any: bool = False) -> Any:
+    """With `may_be_any`, rows that no loop explains are joined in rank order, and not refused."""
     parts = exchange_values(team, "gather_for_metrics", lambda: value)
     running, ended = loops.running(), loops.just_ended()
     if team.size == 1 or not (running or ended):
@@ -65,7 +66,7 @@ def gather_for_metrics(team: Team, loops: Loops, value: Any) -> Any:
     # Within a batch, rows need no explaining, as long as it is clear which processes ran filler.
     current = [] if ended else [loop.shares[-1] for loop in running]
     clear = len({tuple(map(bool, share.sizes)) for share in current}) == 1
-    fallback = _by_rank([current[-1]] * team.size) if clear else None
+    fallback = _by_rank([current[-1]] * team.size) if clear else _by_rank([None] * team.size) if may_be_any else None
     for loop in ended or running:
         loop.was_used = True
     return merge(parts, team.rank, InDataOrder(lambda: filter(None, tiers()), loops, fallback))
@@ -81,18 +82,22 @@ def _by_rank(shares: Any) -> ByRank:
 
 @contextmanager
 def split_between_processes(team: Team, loops: Loops, inputs: Any, pad: bool) -> Iterator[Any]:
+    own, share = own_part(team, inputs, pad)
+    loop = loops.begin(loops)
+    loops.deliver(loop, share, None, is_last=False)
+    try:
+        yield own
+    finally:
+        loops.end(loop, is_complete=True)
+
+
+def own_part(team: Team, inputs: Any, pad: bool) -> tuple[Any, Share]:
     total = _length(inputs)
     sizes = even_sizes(total, team.size)
     held = (sizes[0],) * team.size if pad else sizes
     indices = list(range(total)[even_slice(total, team.size, team.rank)])
     indices += [total - 1] * (held[team.rank] - len(indices))
-    own = _select(inputs, indices)
-    loop = loops.begin(loops)
-    loops.deliver(loop, Share(sizes, held), None, is_last=False)
-    try:
-        yield own
-    finally:
-        loops.end(loop, is_complete=True)
+    return _select(inputs, indices), Share(sizes, held)
 
 
 def _length(inputs: Any) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch.utils import data
 
 from paceline.config.errors import PacelineError
+from paceline.data.shares import Share, even_sizes
 from paceline.tensors.fingerprint import fingerprint
 
 _ROWS_COMPARED = 64
@@ -53,6 +54,16 @@ def samples_before_padding(loader: data.DataLoader[Any]) -> int | None:
     if [type(wrapper) for wrapper in wrappers] != [data.BatchSampler]:
         return None
     return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+
+
+def shares_of_distributed_sampler(loader: data.DataLoader[Any]) -> Iterator[Share]:
+    """For each of its batches, which samples are not repeats. Nothing, for any other loader."""
+    if samples_before_padding(loader) is not None:
+        batches, sampler = samplers(loader)
+        real = even_sizes(len(sampler.dataset), sampler.num_replicas)
+        for start in range(0, len(batches) * batches.batch_size, batches.batch_size):
+            sizes = tuple(min(each - start, batches.batch_size) for each in real)
+            yield Share(sizes, sizes[:1] * len(real))
 
 
 def identity(loader: data.DataLoader[Any], processes: int | None) -> dict[str, Any]:

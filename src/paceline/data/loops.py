@@ -54,7 +54,7 @@ class Loops:
         self.has_optimizer = False
         self.trainings = 0
         """How many backward calls and optimizer steps there have been."""
-        self._rank = rank
+        self.rank = rank
         self._moved_on_at = self._epoch_ended_at = 0
         self._clock = itertools.count(1)
         self._loops: list[Loop] = []  # the latest to deliver, to end or to be trained on comes last
@@ -115,6 +115,10 @@ class Loops:
             return [loop for loop in reversed(self._loops) if not loop.is_open]
         return []
 
+    @property
+    def at_last_batch(self) -> bool:
+        return any(loop.at_last_batch for loop in self.running())
+
     def take_last_batch(self) -> bool:
         """Whether a running loader is at its last batch. True once for that batch."""
         loops = [loop for loop in self.running() if loop.at_last_batch]
@@ -160,7 +164,7 @@ class Loops:
         return self.origin(result) or (None if self.just_ended() else self._running_share())
 
     def is_real(self, share: Share | None) -> bool:
-        return share is None or not share.is_filler(self._rank)
+        return share is None or not share.is_filler(self.rank)
 
     def _running_share(self) -> Share | None:
         return self._common(loop.shares[-1] for loop in self.running())

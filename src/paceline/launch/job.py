@@ -77,8 +77,11 @@ def choose(flags: Layer, config_file: str | None = None) -> Choices:
     counts = {"num_processes", "processes_per_machine"}
     last = max((position for position, layer in enumerate(layers) if counts & layer.keys()), default=0)
     layers[:last] = [{name: layer[name] for name in layer.keys() - counts} for layer in layers[:last]]
-    handed_down = environment.hand_down(_for_workers(file), _for_workers(flags))
-    return Choices(settings.decide(Launch, *layers), settings.decide(Config, *layers), path, handed_down, task)
+    config = settings.decide(Config, *layers)
+    handed_down = environment.hand_down(_for_workers(file), _for_workers(flags)) | spellings.for_libraries(
+        config, *layers
+    )
+    return Choices(settings.decide(Launch, *layers), config, path, handed_down, task)
 
 
 def plan(program: Program, choices: Choices, processes_without_gpus: int = 1) -> Job:

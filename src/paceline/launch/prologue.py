@@ -15,6 +15,7 @@ from paceline.launch.program import Program
 _SHARED = {"torch", "numpy", "paceline"}
 # These change nothing that torch reads. They are left to each process, since they may start threads or read its rank.
 _HARMLESS = sys.stdlib_module_names | {
+    *("accelerate", "diffusers", "peft", "trl"),
     *("datasets", "einops", "evaluate", "huggingface_hub", "matplotlib", "pandas", "PIL", "psutil", "rich"),
     *("safetensors", "scipy", "sklearn", "timm", "torchaudio", "torchvision", "tqdm", "transformers", "yaml"),
 }

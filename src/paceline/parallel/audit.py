@@ -1,5 +1,7 @@
 """A last line of defence: noticing that the copies of a model have come apart, whatever the cause."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ class Audit:
     def __init__(self, layout: Layout, parameters: list[Tensor]) -> None:
         self._layout, self._parameters = layout, parameters
         self._ticks = 0
-        self.is_on = True
+        self.is_on = self.is_fatal = True
 
     def tick(self) -> None:
         self._ticks += 1
@@ -50,7 +52,7 @@ class Audit:
         apart = ((summaries - summaries[0]).abs() > allowed) | (summaries.isnan() != summaries[0].isnan())
         for position in apart.any(2).any(0).nonzero().flatten().tolist()[:1]:
             shape = tuple(self._parameters[numbers[position]].shape)
-            raise disagreement(
+            error = disagreement(
                 f"the values of parameter {numbers[position]}, of shape {shape}",
                 {
                     rank: f"sum {total:.9g}, norm {norm:.9g}"
@@ -59,6 +61,10 @@ class Audit:
                 "Something changed weights or gradients differently on each: a `.grad` set by hand, noise drawn "
                 "outside `same_randomness()`, a branch on the local loss, or an optimizer that was not prepared.",
             )
+            if self.is_fatal:
+                raise error
+            self.is_on = False
+            warnings.warn(str(error), stacklevel=1)
 
 
 def _summary(parameter: Tensor) -> list[float]:

@@ -1,5 +1,6 @@
 """Keeping saved buffers equal, whichever processes' forwards have changed them."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,8 +15,9 @@ from paceline.tensors.fingerprint import fingerprint
 class Buffers:
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._places: list[tuple[nn.Module, str]] = []
-        self._numbers: dict[nn.Module, range] = {}
+        # Weak, so that a model that the script has dropped can be freed.
+        self._places: list[tuple[weakref.ref[nn.Module], str]] = []
+        self._numbers: weakref.WeakKeyDictionary[nn.Module, range] = weakref.WeakKeyDictionary()
         self._agreed: list[tuple[Tensor | None, int]] = []
 
     def add(self, model: nn.Module) -> None:
@@ -25,13 +27,17 @@ class Buffers:
             if module not in self._numbers:
                 names = internals.saved_buffer_names(module)
                 self._numbers[module] = range(len(self._places), len(self._places) + len(names))
-                self._places += [(module, name) for name in names]
+                self._places += [(weakref.ref(module), name) for name in names]
         added = list(range(first, len(self._places)))
         self._agreed += map(self._state, added)
         self.equalise([added])
 
     def moved(self) -> list[int]:
-        return [number for number in range(len(self._places)) if self._has_moved(number)]
+        """torch's own BatchNorm kernel moves its statistics unnoticed, but not the count beside them."""
+        moved = {number for number in range(len(self._places)) if self._has_moved(number)}
+        for module in (self._places[number][0]() for number in list(moved)):
+            moved.update(self._numbers[module] if isinstance(module, internals.BatchNorm) else ())
+        return sorted(moved)
 
     def marks(self, of_values: bool) -> list[object]:
         """Each is the same for as long as its buffer is."""
@@ -39,7 +45,8 @@ class Buffers:
         return [fingerprint(buffer) if of_values else (id(buffer), version) for buffer, version in states]
 
     def name(self, number: int) -> str:
-        return "{1} of a {0.__class__.__name__}".format(*self._places[number])
+        module, name = self._places[number]
+        return f"{name} of a {type(module()).__name__}"
 
     def make_equal(self, call: str) -> None:
         self.equalise(self._team.exchange(call, self.moved()))
@@ -68,11 +75,12 @@ class Buffers:
         buffer = self._state(number)[0]
         if buffer is not None and value is not None and buffer.shape == value.shape and not buffer.is_sparse:
             buffer.data.copy_(value)
-        else:
-            setattr(*self._places[number], None if value is None else value.clone())
+        elif (module := self._places[number][0]()) is not None:
+            setattr(module, self._places[number][1], None if value is None else value.clone())
 
     def _state(self, number: int) -> tuple[Tensor | None, int]:
-        buffer = getattr(*self._places[number], None)
+        module, name = self._places[number]
+        buffer = getattr(module(), name, None)
         return buffer, 0 if buffer is None else internals.version(buffer)
 
     def _has_moved(self, number: int) -> bool:

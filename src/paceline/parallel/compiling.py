@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from paceline.config.errors import PacelineError, suggest
+from paceline.config.settings import Config
 from paceline.tensors import nested
 from paceline.tensors.patch import ForwardPatch
 
@@ -16,21 +17,22 @@ def check_backend(backend: str) -> None:
         raise PacelineError(f"compile is {backend!r}, which is no backend of torch.compile.{suggest(backend, known)}")
 
 
-def compile_blocks(model: nn.Module, blocks: Mapping[str, nn.Module], backend: str, may_be_whole: bool) -> None:
+def compile_blocks(model: nn.Module, blocks: Mapping[str, nn.Module], config: Config, may_be_whole: bool) -> None:
     """A model without blocks, or whose blocks are single layers, is compiled as a whole."""
     layered = [each for each in blocks.values() if any(True for _ in each.children())]
     for module in layered or ([model] if may_be_whole else blocks.values()):
-        _Compiled(module, backend)
+        Compiled(module, config)
 
 
-class _Compiled(ForwardPatch):
-    def __init__(self, module: nn.Module, backend: str) -> None:
+class Compiled(ForwardPatch):
+    def __init__(self, module: nn.Module, config: Config) -> None:
         super().__init__(module)
-        self._compiled = torch.compile(self.inner, backend=backend)
+        self._compiled = torch.compile(self.inner, backend=str(config.compile), **config.compile_options)
+        self._weighs_losses = not config.conventions.averages
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self._compiled(*args, **kwargs)
-        if any(each.requires_grad and not each.dim() for each in nested.tensors(output)):
+        if self._weighs_losses and any(each.requires_grad and not each.dim() for each in nested.tensors(output)):
             raise PacelineError(
                 f"{type(self.module).__name__} returns a loss, and once that is compiled its count cannot be read. "
                 "Name the modules to compile in blocks."

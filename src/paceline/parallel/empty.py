@@ -1,7 +1,7 @@
 """Building a model without memory for its weights, which are loaded once it has been sharded."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,25 +14,25 @@ from paceline.config.errors import PacelineError
 _UNFILLED = "_paceline_unfilled"
 
 
-@contextmanager
-def init_empty_weights(include_buffers: bool = False) -> Iterator[None]:
+def init_empty_weights(include_buffers: bool = False) -> AbstractContextManager[None]:
     """Parameters that are made in this context have a shape but no values: they are on the meta device."""
+    return init_on("meta", include_buffers)
 
+
+@contextmanager
+def init_on(where: Any, include_buffers: bool) -> Iterator[None]:
+    device = torch.empty(0, device=where).device
     made = WeakIdKeyDictionary()  # one parameter may be given to several layers
 
     def emptied(_: nn.Module, __: str, parameter: Any) -> Any:
-        if parameter is None or parameter.is_meta:  # one that is being tied must stay the same object
+        if parameter is None or parameter.device == device:  # one that is being tied must stay the same object
             return None
         if parameter not in made:
-            made[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            made[parameter] = nn.Parameter(parameter.detach().to(device), parameter.requires_grad)
             vars(made[parameter]).update(vars(parameter))
         return made[parameter]
 
-    with (
-        torch.device("meta")
-        if include_buffers
-        else nn.modules.module.register_module_parameter_registration_hook(emptied)
-    ):
+    with device if include_buffers else nn.modules.module.register_module_parameter_registration_hook(emptied):
         yield
 
 
@@ -46,14 +46,15 @@ def require_loadable(model: nn.Module) -> None:
                 )
 
 
-def allocate(model: nn.Module, device_of: Callable[[Tensor], torch.device]) -> None:
-    """Give memory to what has none. The model then refuses to run until its weights have been loaded."""
+def allocate(model: nn.Module, device_of: Callable[[Tensor], torch.device]) -> bool:
+    """Give memory to what has none, and say if anything had. The model then refuses to run until it is loaded."""
     empty = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta}
     if empty:
         with refilling(model):
             for tensor in empty.values():
                 take_values(tensor, torch.empty_like(tensor, device=device_of(tensor), requires_grad=False))
         _Unfilled(model, next(iter(empty)))
+    return bool(empty)
 
 
 def take_values(tensor: Tensor, values: Tensor) -> None:

@@ -6,6 +6,7 @@ and otherwise it is the same on every process. Any set of parameters may be used
 A sharded parameter is never local: FSDP sums its gradient during backward, and each process keeps a part of the sum.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -64,8 +65,9 @@ class Report(NamedTuple):
 
 
 class Gradients:
-    def __init__(self, team: Team, compressor: Compressor | None) -> None:
-        self.compressor = compressor
+    def __init__(self, team: Team, compressor: Compressor | None, averages: bool) -> None:
+        """If it `averages`, a gradient that all have alike comes through unchanged, and so counts on each."""
+        self.compressor, self.averages = compressor, averages
         self.must_sum = team.size > 1 or compressor is not None
         """One process compresses too, so that it gets the result of several."""
         self.parameters: list[Tensor] = []
@@ -73,7 +75,7 @@ class Gradients:
         self.checks: list[Callable[[], None]] = []
         """What must hold after each backward."""
         self.listener = Listener()
-        self._team = team
+        self.team = team
         self._numbers: dict[int, int] = {}
         self._local: set[int] = set()
         self._common: dict[int, Tensor] = {}
@@ -90,7 +92,7 @@ class Gradients:
 
     def align(self, parameters: list[Tensor]) -> None:
         """Start parameters from the main process's values."""
-        whole = self._team.whole
+        whole = self.team.whole
         shapes = whole.exchange("prepare of parameters", list(map(_describe, parameters)))
         advice = "Build the same model and optimizer on every process."
         require_same("the number of parameters", [len(each) for each in shapes], advice)
@@ -115,6 +117,10 @@ class Gradients:
         if number not in self.sharded:
             self._local.add(number)
 
+    @property
+    def has_local(self) -> bool:
+        return bool(self._local)
+
     def is_local(self, number: int) -> bool:
         return number in self._local
 
@@ -125,7 +131,17 @@ class Gradients:
 
     def counts_here(self, number: int) -> bool:
         """Whether this process's `.grad` belongs in the sum. One that all have is counted on the main process."""
-        return number in self._local or number in self.sharded or self._team.rank == 0
+        return self.averages or number in self._local or number in self.sharded or self.team.rank == 0
+
+    @contextmanager
+    def loosely(self) -> Iterator[None]:
+        """Parameters that nothing else holds may be freed in this context. The others keep their numbers."""
+        references = list(map(weakref.ref, self.parameters))
+        self.parameters.clear()
+        self.checks.clear()
+        yield
+        self.parameters += (torch.empty(0) if (each := reference()) is None else each for reference in references)
+        self._numbers = {id(each): number for number, each in enumerate(self.parameters)}
 
     @contextmanager
     def apart(self) -> Iterator[dict[int, Tensor]]:
@@ -158,16 +174,16 @@ class Gradients:
     @contextmanager
     def collecting(self, send_early: bool) -> Iterator[None]:
         """Run a backward that adds to `.grad`. `sum` or `keep_local` must follow."""
-        for number, parameter in enumerate(self.parameters):
+        for number, parameter in enumerate(() if self.averages else self.parameters):
             is_common = number not in self._local and number not in self.sharded
             if parameter.grad is not None and is_common and self.must_sum:
                 self._common[number] = parameter.grad
-                if self._team.rank > 0:
+                if self.team.rank > 0:
                     parameter.grad = None
         if send_early and self._can_overlap:
-            self._overlap = Overlap(self._team, self.parameters, self._plan)
+            self._overlap = Overlap(self.team, self.parameters, self._plan)
         try:
-            with self.listening(self._note_gradient):
+            with self.listening(self.note_gradient):
                 yield
         except BaseException:
             self._overlap = None
@@ -200,9 +216,12 @@ class Gradients:
                 parameter = self.parameters[number]
                 if not self.counts_here(number) or parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter) if number in dense else None
-            self._sum_dense(dense, self._finish_overlap(reports, sparse) | self._sum_compressed(dense))
+            self._sum_dense(dense, done := self._finish_overlap(reports, sparse) | self._sum_compressed(dense))
             for number in sorted(sparse):
-                self.parameters[number].grad = sum_sparse(self._team, self.parameters[number].grad)
+                self.parameters[number].grad = sum_sparse(self.team, self.parameters[number].grad)
+            if self.averages:
+                summed = (self.parameters[number].grad for number in done | sparse)
+                internals.scale_each([each.detach() for each in summed if each is not None], 1 / self.team.size)
         for number in self._common.keys() - dense - sparse:
             self.parameters[number].grad = self._common[number]
         self._common.clear()
@@ -214,37 +233,44 @@ class Gradients:
         if not sent:
             return set()
         stale = sparse.union(*(report.changed_after_sending for report in reports))
-        return (overlap or Overlap(self._team, self.parameters, self._plan)).finish(sent, stale)
+        return (overlap or Overlap(self.team, self.parameters, self._plan)).finish(sent, stale)
 
     def _sum_compressed(self, numbers: set[int]) -> set[int]:
         if self.compressor is None or not numbers:
             return set()
         gradients: Any = {number: self.parameters[number].grad for number in sorted(numbers)}
         with torch.no_grad():
-            return self.compressor(self._team, gradients)
+            return self.compressor(self.team, gradients)
 
     def _sum_dense(self, numbers: set[int], done: set[int]) -> None:
-        if not numbers or self._team.size == 1:
+        if not numbers or self.team.size == 1:
             return
         ordered = sorted(numbers, reverse=True)  # roughly the order in which backward reaches them
         if ordered != self._planned:
             parameters = [self.parameters[number] for number in ordered]
-            positions = group_into_buckets(self._team, parameters)
+            positions = group_into_buckets(self.team, parameters)
             self._planned, self._plan = ordered, [[ordered[at] for at in bucket] for bucket in positions]
-            self._can_overlap = self.compressor is None and can_overlap(self._team, parameters)
+            self._can_overlap = self.compressor is None and can_overlap(self.team, parameters)
         for planned in self._plan:
             gradients = [self.parameters[number].grad for number in planned if number not in done]
             if gradients:
                 bucket = Bucket(gradients)  # type: ignore[arg-type]
-                dist.all_reduce(bucket.flat, group=self._team.group(bucket.flat.device))
+                operation = dist.ReduceOp.AVG if self.averages else dist.ReduceOp.SUM
+                dist.all_reduce(bucket.flat, operation, self.team.group(bucket.flat.device))
                 bucket.write_back()
 
-    def _note_gradient(self, number: int) -> None:
+    def note_gradient(self, number: int) -> None:
         if number in self.sharded:
             return
         self._local.add(number)
         if self._overlap is not None:
             self._overlap.note(number)
+
+    def reached_by(self, backward: Callable[[], None]) -> list[int]:
+        reached: list[int] = []
+        with self.listening(reached.append):
+            backward()
+        return reached
 
     @contextmanager
     def listening(self, on_gradient: Callable[[int], None]) -> Iterator[None]:

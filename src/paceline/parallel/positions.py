@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from paceline.config.errors import PacelineError
 from paceline.runtime.team import Team
 
 
 class Attention(TorchFunctionMode):
-    def __init__(self, team: Team, lengths: list[int]) -> None:
+    def __init__(self, team: Team, lengths: list[int], must_be_causal: bool = False) -> None:
         self.has_run = False
-        self._team, self._lengths = team, lengths
+        self._team, self._lengths, self._must_be_causal = team, lengths, must_be_causal
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._attend if function is F.scaled_dot_product_attention else function)(*args, **(kwargs or {}))
@@ -32,6 +33,8 @@ class Attention(TorchFunctionMode):
     ) -> Tensor:
         from torch.nn.attention.bias import causal_lower_right
 
+        if self._must_be_causal and not is_causal:
+            raise PacelineError("When the script cuts the sequence, attention must be causal and have no mask.")
         team, lengths = self._team, self._lengths
         start, end = sum(lengths[: team.rank]), sum(lengths[: team.rank + 1])
         key, value = (Whole.apply(each, each.dim() - 2, lengths, team, True) for each in (key, value))

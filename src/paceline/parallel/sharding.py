@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.config import internals
+from paceline.config.settings import Config
 from paceline.parallel import guards
 from paceline.parallel.blocks import uses
 from paceline.parallel.gradients import Listener
@@ -24,13 +25,13 @@ def keep_whole(parameter: Tensor) -> None:
 
 
 def shard(
-    model: nn.Module, blocks: Mapping[str, nn.Module], layout: Layout, offloads: bool, listener: Listener
+    model: nn.Module, blocks: Mapping[str, nn.Module], layout: Layout, config: Config, listener: Listener
 ) -> list[guards.Unit]:
     """Each block is gathered while it runs. The rest of the model is gathered for the whole pass."""
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
     mesh = layout.mesh["replicate", "shard"] if layout.degrees.replicate > 1 else layout.mesh["shard"]
-    policy = CPUOffloadPolicy(pin_memory=layout.device.type != "cpu") if offloads else OffloadPolicy()
+    policy = CPUOffloadPolicy(pin_memory=layout.device.type != "cpu") if config.cpu_offload else OffloadPolicy()
     whole, units = _unfit(model), []
     for parameter in (each for each in model.parameters() if not (each.is_contiguous() or is_elsewhere(each))):
         parameter.data = parameter.data.contiguous()
@@ -45,8 +46,9 @@ def shard(
         for attribute in ("__name__", "__qualname__", "__module__"):  # libraries look a model up by its class's name
             setattr(type(unit), attribute, getattr(kind, attribute))
         sharded.set_force_sum_reduction_for_comms(True)
-        # The weights of the loss add up to one already. But outside the blocks, each has the whole sequence's gradient.
-        sharded.set_gradient_divide_factor(float(layout.context.size if unit is model else 1))
+        # The weights of a loss add up to one already. But outside the blocks, each has the whole sequence's gradient.
+        divisor = layout.summing.size if config.conventions.averages else layout.context.size if unit is model else 1
+        sharded.set_gradient_divide_factor(float(divisor))
         for group in internals.fsdp_groups(unit):
             _supervise(group, name, layout.summing, listener)
     return units

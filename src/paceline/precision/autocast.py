@@ -16,18 +16,17 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 class Precision:
     def __init__(self, name: str, device: torch.device, is_sharded: bool = False) -> None:
         self._is_sharded = is_sharded
+        self.options: dict[str, Any] = {"cache_enabled": not is_sharded}
         self._dtype, self._device_type = _DTYPES.get(name), device.type
         if self._dtype is not None and not torch.amp.is_autocast_available(device.type):
             raise PacelineError(f"torch has no mixed precision on {device.type}. Use mixed_precision='no'.")
         if self._dtype == torch.bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported():
             raise PacelineError("This GPU has no bf16. Use mixed_precision='fp16'.")
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return (
-            nullcontext()
-            if self._dtype is None
-            else torch.autocast(self._device_type, self._dtype, cache_enabled=not self._is_sharded)
-        )
+    def autocast(self, **options: Any) -> AbstractContextManager[Any]:
+        if self._dtype is None:
+            return nullcontext()
+        return torch.autocast(self._device_type, self._dtype, **self.options | options)
 
     def saving(self) -> AbstractContextManager[Any]:
         """How a model's forward keeps tensors for backward."""

@@ -13,13 +13,12 @@ from torch import Tensor
 from paceline.config import internals
 from paceline.tensors.sharded import local
 
-_GROWTH_INTERVAL = 2000
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**64
 
 
 class LossScaler:
     def __init__(self) -> None:
-        self.scale = 2.0**16
+        self.scale, self.growth_factor, self.backoff_factor, self.growth_interval = 2.0**16, 2.0, 0.5, 2000
         self._good_steps = 0
         self._judged = True
         self._backed_off = False
@@ -46,11 +45,11 @@ class LossScaler:
     def update(self, overflowed: bool) -> None:
         """Adjust the scale after a step: once for each backward, however many optimizers it fed."""
         if overflowed and not self._backed_off:
-            self.scale, self._good_steps, self._backed_off = max(self.scale / 2, _SMALLEST), 0, True
+            self.scale, self._good_steps, self._backed_off = max(self.scale * self.backoff_factor, _SMALLEST), 0, True
         elif not self._judged:
             self._good_steps += 1
-            if self._good_steps == _GROWTH_INTERVAL:
-                self.scale, self._good_steps = min(self.scale * 2, _LARGEST), 0
+            if self._good_steps >= self.growth_interval:
+                self.scale, self._good_steps = min(self.scale * self.growth_factor, _LARGEST), 0
         self._judged = True
 
 

@@ -77,3 +77,18 @@ class Team(ABC):
         if whole.size > 1:
             state = whole.exchange(call, self.streams.shared_state() if whole.rank == 0 else {})[0]
             self.streams.set_shared_state(state)
+
+
+class Alone(Team):
+    """For work that a process may do without the others."""
+
+    def __init__(self, team: Team) -> None:
+        self.rank, self.size, self.members = 0, 1, [team.whole.rank]
+        self.streams, self.signals = team.streams, team.signals
+
+    @property
+    def whole(self) -> Team:
+        return self
+
+    def group(self, device: torch.device, purpose: str = "") -> dist.ProcessGroup:
+        raise PacelineError("A process that works alone has no group.")

@@ -48,7 +48,7 @@ class World(Team):
         self.cleanup = ExitStack()
         """Whatever is to be undone when the process leaves the job."""
         self.signals = StopSignals(self.cleanup)
-        self.has_tried_pinning = False
+        self.has_tried_pinning = self.has_shared_randomness = False
         self._pid = os.getpid()
         self._timeout = timedelta(seconds=config.timeout)
         self._groups: dict[tuple[str, str, Teams], dist.ProcessGroup] = {}
@@ -96,7 +96,7 @@ class World(Team):
 
     def adopt(self, device: torch.device, config: Config) -> None:
         """Serve one more `Accelerator`, with its device and settings."""
-        if self.size > 1 and device.type != "cpu":
+        if self.size > 1 and device.type != "cpu" and device != self.streams.device:
             for name, ranks in ranks_by_side(dict(enumerate(self.exchange("Accelerator()", identify(device))))).items():
                 if len(ranks) > 1:
                     raise PacelineError(
@@ -169,9 +169,15 @@ def join(config: Config) -> tuple[World, torch.device]:
     _current = _current or World(placement, device, config)
     _current.adopt(device, config)
     if is_new:
-        _current.share_randomness("Accelerator()")
         _current.share_cores()
+    if config.conventions.shares_randomness and not _current.has_shared_randomness:
+        _current.share_randomness("Accelerator()")
+        _current.has_shared_randomness = True
     return _current, device
+
+
+def current() -> World | None:
+    return _current
 
 
 def leave() -> None:

@@ -24,20 +24,18 @@ from paceline.state import modules
 from paceline.state.restore import KINDS, Restore
 from paceline.state.run import Run
 from paceline.state.weights import whole_state
-from paceline.training.engine import Engine
-from paceline.training.prepare import Preparer
 from paceline.training.scheduler import PreparedScheduler
 
 _KIND = kinds.one_of(*KINDS)
 
 
 class Checkpoints:
-    def __init__(self, engine: Engine, preparer: Preparer, device: torch.device, config: Config) -> None:
+    def __init__(self, run: Run, device: torch.device, config: Config) -> None:
         if config.keep_checkpoints is not None and config.project_dir is None:
             raise PacelineError("keep_checkpoints prunes the numbered checkpoints under project_dir. Set that too.")
-        self._run, self._world, self._device = Run(engine, preparer), engine.world, device
+        self._run, self._world, self._device = run, run.engine.world, device
         self._series = config.project_dir and Series(folder_at(config.project_dir), config.keep_checkpoints)
-        self._preparer = preparer
+        self._preparer = run.preparer
 
     def register(self, objects: Sequence[Any]) -> None:
         for each in objects:

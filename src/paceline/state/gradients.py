@@ -82,8 +82,7 @@ def plan_load(engine: Engine, names: dict[int, str], saved: Saved) -> Callable[[
                     ledger.add_held(number, key, size, _for(parameter, gradient))
                 for key, size, gradient in entry.get("pending", ()):
                     ledger.add_pending(key, size, {number: _for(parameter, gradient)})
-        has_local = any(map(gradients.is_local, range(len(gradients.parameters))))
-        engine.has_put_off_sum = any(engine.world.exchange("load_state", has_local))
+        engine.has_put_off_sum = any(engine.world.exchange("load_state", gradients.has_local))
         engine.usual_term_counts, engine.has_gathered_gradients = set(window["term_counts"]), window["has_gathered"]
         if window["position"]:
             engine.window.position, engine.window.is_closing = window["position"], False

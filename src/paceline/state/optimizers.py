@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.checkpoint.saved import Saved
-from paceline.checkpoint.shards import read_like
+from paceline.checkpoint.shards import Parts, read_like
 from paceline.config.errors import PacelineError
 from paceline.tensors.elsewhere import is_elsewhere
 from paceline.tensors.sharded import is_split
@@ -14,11 +14,17 @@ from paceline.training.optimizer import parameters_of
 
 
 def read_state(optimizer: Optimizer, saved: Saved, number: int) -> dict[str, Any]:
-    """Of the state of a split model, only this process's part is read."""
-    parameters = parameters_of(optimizer)
-    if not any(map(is_split, parameters)):
+    is_whole = not any(map(is_split, parameters_of(optimizer)))
+    if is_whole and not saved.is_foreign:
         return saved.state("shared", "optimizers", number, on_cpu=True)  # type: ignore[no-any-return]
-    state = dict(saved.unread("shared", "optimizers", number))
+    state: dict[str, Any] = saved.unread("shared", "optimizers", number)
+    entries = (each for each in state.get("state", {}).values() if isinstance(each, dict))
+    is_read = is_whole and not any(isinstance(value, Parts) for each in entries for value in each.values())
+    return state if is_read else read_own_part(optimizer, state)
+
+
+def read_own_part(optimizer: Optimizer, unread: dict[str, Any]) -> dict[str, Any]:
+    parameters, state = parameters_of(optimizer), {"state": {}, **unread}
     keys = (key for group in state["param_groups"] for key in group["params"])
     owners = dict(zip(keys, parameters, strict=False))  # a difference is refused by `require_fit`
     by_parameter = {

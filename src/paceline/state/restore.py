@@ -20,15 +20,15 @@ from paceline.state.undo import plan_undo
 from paceline.tensors import nested
 from paceline.tensors.sharded import is_sharded
 
-KINDS = ("models", "optimizers", "schedulers", "objects", "gradients", "loaders", "random")
-_ONLY_FOR_TRAINING = {"optimizers", "schedulers", "gradients", "loaders"}
+KINDS = ("models", "optimizers", "schedulers", "objects", "gradients", "loaders", "random", "trackers")
+_ONLY_FOR_TRAINING = {"optimizers", "schedulers", "gradients", "loaders", "trackers"}
 
 
 class Restore:
     def __init__(self, run: Run, saved: Saved, skip: Collection[str]) -> None:
         self.missed: list[str] = []
         """Kinds of state that the run has nothing to load into."""
-        self._run, self._saved, self._engine, self._world = run, saved, run.engine, run.engine.world
+        self._run, self._saved, self._engine, self._world = run, saved, run.engine, run.team
         self._wanted = set(KINDS) - set(skip) - ({"gradients"} if "models" in skip else set())
         self._members = run.members() | ({"objects": run.registered} if saved.is_foreign else {})
         self._is_same_size, self._own_rank = False, 0
@@ -68,7 +68,7 @@ class Restore:
             self.missed = [key for key in members if key in unused & self._wanted and kinds[key]]
             self._wanted -= unused
         if self._saved.is_foreign:
-            self._wanted -= {"gradients", "loaders"}
+            self._wanted -= {"gradients", "loaders", "trackers"}
         for key in members:
             if key in self._wanted:
                 _require_same_kinds(key, list(map(kind_of, members[key])), kinds[key])
@@ -79,7 +79,7 @@ class Restore:
                 getattr(self, f"_plan_{key}")()
 
     def _plan_models(self) -> None:
-        for number, model in enumerate(self._run.preparer.models):
+        for number, model in enumerate(self._members["models"]):
             self._plan_module(model, f"model {number}", "shared", "models", number)
         if self._bare and not self._saved.is_foreign:
             stored = self._saved.state("shared", "parameters")
@@ -92,7 +92,7 @@ class Restore:
     def _plan_optimizers(self) -> None:
         saved, scaler = self._saved, self._engine.scaler
         holder = self._engine.zero and self._engine.zero.holder
-        for number, optimizer in enumerate(self._engine.optimizers):
+        for number, optimizer in enumerate(self._members["optimizers"]):
             state = (
                 saved.unread("shared", "optimizers", number)
                 if holder
@@ -108,11 +108,11 @@ class Restore:
             self._steps.append(partial(load_scale, scale))
 
     def _plan_schedulers(self) -> None:
-        for number, scheduler in enumerate(self._run.preparer.schedulers):
+        for number, scheduler in enumerate(self._members["schedulers"]):
             functions = {key: value for key, value in scheduler.state_dict().items() if callable(value)}
             state = functions | self._saved.state("shared", "schedulers", number)
             self._fallible.append((f"Scheduler {number}", scheduler, state))
-            if self._saved.is_foreign and self._saved.processes > 1:
+            if self._saved.is_foreign and self._saved.processes > 1 and not self._engine.gradients.averages:
                 self._notes.append(
                     f"Accelerate ticked scheduler {number} once for each of its {self._saved.processes} processes at "
                     "every step, unless it split batches. It goes on from that count, with one tick a step."
@@ -153,7 +153,11 @@ class Restore:
 
     def _plan_random(self) -> None:
         state = self._saved.state("own", self._own_rank, "random")
-        self._steps.append(partial(self._world.streams.load, state, self._is_same_size))
+        self._steps.append(partial(self._engine.world.streams.load, state, self._is_same_size))
+
+    def _plan_trackers(self) -> None:
+        if self._run.trackers and (state := self._saved.state("own", 0, "trackers")):
+            self._steps.append(partial(self._run.trackers.load_state_dict, state))
 
     def _plan_module(self, module: nn.Module, what: str, *path: str | int) -> None:
         weights = self._saved.weights(*path)

@@ -11,10 +11,12 @@ from paceline.checkpoint.storage import failing_as
 from paceline.config.errors import PacelineError, require_same
 from paceline.parallel.empty import require_filled
 from paceline.runtime import stateful
+from paceline.runtime.team import Team
 from paceline.state import compression, gradients, modules, optimizers
 from paceline.state.stages import with_other_stages
 from paceline.tensors import nested
 from paceline.tensors.sharded import is_split
+from paceline.tracking.trackers import Trackers
 from paceline.training.engine import Engine
 from paceline.training.optimizer import parameters_of
 from paceline.training.prepare import Preparer
@@ -25,6 +27,7 @@ class Run:
     engine: Engine
     preparer: Preparer
     registered: list[Any] = field(default_factory=list)
+    trackers: Trackers | None = None
 
     @property
     def objects(self) -> list[Any]:
@@ -39,6 +42,11 @@ class Run:
             "schedulers": self.preparer.schedulers,
             "objects": self.objects,
         }
+
+    @property
+    def team(self) -> Team:
+        """Those that load it together."""
+        return self.engine.world
 
     def parameter_names(self) -> tuple[dict[int, str], dict[str, Tensor]]:
         """A name for each parameter, by its id, and the parameters that are in no prepared model."""
@@ -82,6 +90,8 @@ class Run:
             if engine.layout.degrees.splits_model:
                 shared["gradients"], shared["data_ranks"] = of_shards, engine.layout.data_ranks
             compression.collect(engine, names, shared, own)
+            if self.trackers and self.trackers.names and world.rank == 0:
+                own["trackers"] = self.trackers_state()
             own["loaders"] = engine.roster.state()
             digests = [
                 digest(state, f"objects/{at}") if world.size > 1 else 0 for at, state in enumerate(shared["objects"])
@@ -106,10 +116,16 @@ class Run:
         own["objects"] = [state if at in differing else None for at, state in enumerate(shared["objects"])]
         shared["objects"] = [None if at in differing else state for at, state in enumerate(shared["objects"])]
         shared["own_objects"] = differing
-        self._warn_of_unknown_schedulers()
+        self.warn_of_unknown_schedulers()
         return shared, own
 
-    def _warn_of_unknown_schedulers(self) -> None:
+    def trackers_state(self) -> dict[str, Any] | None:
+        if self.trackers is None:
+            return None
+        self.trackers.open()  # or a run that has logged nothing yet would have no id to go on with
+        return self.trackers.state_dict()
+
+    def warn_of_unknown_schedulers(self) -> None:
         scheduled = [getattr(each, "optimizer", None) for each in (*self.preparer.schedulers, *self.objects)]
         for number, optimizer in enumerate(self.engine.optimizers if self.engine.world.rank == 0 else ()):
             if "initial_lr" in optimizer.param_groups[0] and not any(each is optimizer for each in scheduled):

@@ -23,7 +23,12 @@ class ForwardPatch:
 
     @classmethod
     def remove_from(cls, model: nn.Module) -> None:
-        for module in (each for each in model.modules() if isinstance(each.forward, ForwardPatch)):
+        for module in model.modules():
+            cls.remove_from_own(module)
+
+    @classmethod
+    def remove_from_own(cls, module: nn.Module) -> None:
+        if isinstance(module.forward, ForwardPatch):
             module.forward = cls._without_this_kind(module.forward)
             if getattr(module.forward, "__func__", None) is type(module).forward:
                 del module.forward

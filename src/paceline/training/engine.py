@@ -37,8 +37,9 @@ _MOST_PASSES = 8
 class Engine:
     def __init__(self, layout: Layout, loops: Loops, config: Config, zero: Zero | None) -> None:
         self.layout, self.world, self.team, self.loops = layout, layout.world, layout.data, loops
-        self.gradients = Gradients(self.team, compressor_for(config, layout))
-        self.buffers = Buffers(self.team)
+        summing = self.team if config.conventions.cuts_sequences else layout.summing
+        self.gradients = Gradients(summing, compressor_for(config, layout), config.conventions.averages)
+        self.buffers = Buffers(summing)
         self.audit = Audit(layout, self.gradients.parameters)
         self.pipeline = Pipeline(layout, config) if layout.pipeline.size > 1 else None
         self.means = Means(self.team, loops)
@@ -46,7 +47,7 @@ class Engine:
         self.optimizers: list[Optimizer] = []
         self.optimized: set[int] = set()
         self.ledger = Ledger(self.gradients, self.optimized)
-        self.window = Window(config.gradient_accumulation_steps, self.ledger, loops)
+        self.window = Window(config, self.ledger, loops)
         self.zero, self.zero_window = zero, ZeroWindow(zero, self.window, self.gradients) if zero else None
         self.roster = Roster(self.team)
         self.leftovers = Leftovers()
@@ -66,8 +67,8 @@ class Engine:
         )
 
     @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self._is_syncing = self._is_syncing, False
+    def no_sync(self, is_syncing: bool = False) -> Iterator[None]:
+        before, self._is_syncing = self._is_syncing, is_syncing
         try:
             yield
         finally:
@@ -195,15 +196,24 @@ class Engine:
 
     def adopt_optimizer_parameters(self) -> None:
         """Include what only an optimizer knows of: a bare parameter, or a group that was added later."""
-        groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
-        if (sizes := list(map(len, groups))) != self._known_sizes:
+        if self.has_new_groups():
             for optimizer in self.optimizers:
                 rebind(optimizer)
-            parameters = [parameter for group in groups for parameter in group]
+            parameters = [each for group in self._groups() for each in group]
             self.gradients.align(unknown := self.gradients.unknown(parameters))
             self.gradients.add(unknown)
             self.optimized.update(self.gradients.numbers(parameters))
-            self._known_sizes = sizes
+
+    def has_new_groups(self) -> bool:
+        """Since it was last asked."""
+        before, self._known_sizes = self._known_sizes, list(map(len, self._groups()))
+        return before != self._known_sizes
+
+    def note_step(self) -> None:
+        self.audit.tick()
+
+    def _groups(self) -> list[list[Tensor]]:
+        return [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def _backward_into_grad(self, loss: Loss, decision: Decision, call: int, options: dict[str, Any]) -> None:
         rank = self.team.rank
@@ -248,7 +258,7 @@ class Engine:
         gradients, buffers = self.gradients, self.buffers
         if gradients.must_sum:
             own = (gradients.report(), buffers.moved(), self._learning_rates())
-            reports, moved, rates = zip(*self.team.exchange(call, own), strict=True)
+            reports, moved, rates = zip(*gradients.team.exchange(call, own), strict=True)
             if self.is_local:
                 gradients.keep_local()
             else:

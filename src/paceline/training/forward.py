@@ -29,7 +29,9 @@ class ForwardContext:
 
 
 class PreparedForward(ForwardPatch):
-    def __init__(self, model: nn.Module, context: ForwardContext, precision: Precision, streams: RandomStreams) -> None:
+    def __init__(
+        self, model: nn.Module, context: ForwardContext, precision: Precision, streams: RandomStreams | None
+    ) -> None:
         super().__init__(model)
         self._context, self._precision, self._streams = context, precision, streams
 
@@ -41,7 +43,8 @@ class PreparedForward(ForwardPatch):
         context.loops.note_forward((args, kwargs), with_gradients)
         before, context.began_without_gradients = context.began_without_gradients, not with_gradients
         try:
-            with self._streams.forward() if self.module.training else nullcontext(), self._precision.saving():
+            streams = self._streams if self.module.training else None
+            with streams.forward() if streams else nullcontext(), self._precision.saving():
                 return self._compute(args, kwargs)
         finally:
             context.began_without_gradients = before

@@ -25,10 +25,11 @@ class Stepper:
         earlier = stepper_of(optimizer)
         self.was_skipped = False
         """Whether the last step was left out because fp16 gradients overflowed."""
-        self.engine = engine
+        self.engine, self.updates = engine, 0
+        self.loops: list[Loop] = []
+        """Those that were running at the last step."""
         self._optimizer, self._tune = optimizer, tune
         self._plain_step: Callable[..., Any] = optimizer.step if earlier is None else earlier._plain_step
-        self._skipped_in: list[Loop] = []
         setattr(optimizer, _ATTRIBUTE, self)
         if earlier is None:
             optimizer.step = MethodType(_forwarder(self._plain_step), optimizer)  # type: ignore[method-assign]
@@ -37,7 +38,7 @@ class Stepper:
     def is_waiting(self) -> bool:
         """Whether the latest batch made no update. After its loop has ended, that is no longer of note."""
         window = self.engine.window
-        loops = self._skipped_in if window.is_closing else window.loops
+        loops = self.loops if window.is_closing else window.loops
         return (self.was_skipped or not window.is_closing) and (not loops or any(loop.is_open for loop in loops))
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -52,12 +53,13 @@ class Stepper:
         if not engine.window.is_closing:
             engine.zero.put_off_step() if engine.zero else engine.put_off_step(parameters)
             return None
+        self.loops = engine.loops.running()
         if engine.zero and engine.zero_window:
             engine.finalise("optimizer.step()", parameters, always=True)
             self.was_skipped = not engine.zero.step(engine.zero_window.take_factor())
-            self._skipped_in = engine.loops.running()
+            self.updates += not self.was_skipped
             internals.mark_as_stepped(optimizer)
-            engine.audit.tick()
+            engine.note_step()
             return None
         engine.adopt_optimizer_parameters()
         engine.finalise("optimizer.step()", parameters, always=True)
@@ -66,13 +68,13 @@ class Stepper:
             self.was_skipped = not total_norm(engine, parameters).isfinite()
             engine.scaler.update(self.was_skipped)
             if self.was_skipped:
-                self._skipped_in = engine.loops.running()
                 return None
         has_closure = any(map(callable, (*args, *kwargs.values())))
         is_local = engine.gradients.sharded and not has_closure
         with on_local_parts(optimizer) if is_local else nullcontext(), self._conditions(has_closure):
             result = self._plain_step(*args, **kwargs)
-        engine.audit.tick()
+        self.updates += 1
+        engine.note_step()
         return result
 
     def _conditions(self, has_closure: bool) -> AbstractContextManager[None]:

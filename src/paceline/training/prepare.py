@@ -1,5 +1,7 @@
 """What `prepare` does to each kind of object, and in which order."""
 
+import gc
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,8 +18,10 @@ from paceline.parallel.batchnorm import use_global_statistics
 from paceline.parallel.blocks import callable_parts
 from paceline.parallel.buffers import Buffers
 from paceline.precision.autocast import Precision
+from paceline.runtime.team import Team
 from paceline.training.engine import Engine
 from paceline.training.forward import ForwardContext, PreparedForward
+from paceline.training.leftovers import Leftovers
 from paceline.training.optimizer import Stepper, stepper_of
 from paceline.training.scheduler import PreparedScheduler
 from paceline.training.shards import mark_absent_state, rebind
@@ -48,10 +52,10 @@ class Preparer:
                 prepared[position] = getattr(self, kind)(objects[position])
         return prepared
 
-    def model(self, model: nn.Module) -> nn.Module:
+    def model(self, model: nn.Module, moves: bool = True, watches_buffers: bool = True) -> nn.Module:
         engine, world = self._engine, self._world
         # A model that is to be split may not fit on the device, and an empty one cannot be moved.
-        if not engine.layout.degrees.splits_model and not any(each.is_meta for each in model.parameters()):
+        if moves and not engine.layout.degrees.splits_model and not any(each.is_meta for each in model.parameters()):
             move(model, self._device)
         engine.gradients.align(engine.gradients.unknown(model.parameters()))
         if self._is_new(model):
@@ -66,17 +70,39 @@ class Preparer:
             Buffers(world).add(model)  # all start from the main process's
         if engine.pipeline:
             engine.pipeline.watch.add_model(model)
-        if engine.team.size > 1 or engine.zero:
+        if watches_buffers and (engine.team.size > 1 or engine.zero):
             engine.buffers.add(model)
-            use_global_statistics(model, engine.team, engine.buffers, self._context)
-        tunes = self._config.tune and not self._config.compile  # each patched layer would be compiled anew
-        if all(world.exchange("prepare", tunes and self._device.type == "cpu" and matmul.onednn_is_faster())):
-            matmul.use_onednn(model)
-        for part in callable_parts(model):
-            PreparedForward(part, self._context, self.precision, world.streams)
+            if self._config.conventions.has_global_statistics:
+                use_global_statistics(model, engine.team, engine.buffers, self._context)
+        self.forward(model, world)
         if model not in self.models:
             self.models.append(model)
         return model
+
+    def forward(self, model: nn.Module, team: Team) -> None:
+        """All that a model needs if it is only run. Those in `team` choose one matrix library."""
+        config = self._config
+        tunes = config.tune and not config.compile  # each patched layer would be compiled anew
+        if all(team.exchange("prepare", tunes and self._device.type == "cpu" and matmul.onednn_is_faster())):
+            matmul.use_onednn(model)
+        streams = self._world.streams if config.conventions.shares_randomness else None
+        for part in callable_parts(model):
+            PreparedForward(part, self._context, self.precision, streams)
+
+    def release(self) -> None:
+        """Let go of whatever the script no longer has. The rest goes on as it was."""
+        engine = self._engine
+        held: list[list[Any]] = [self.models, engine.optimizers, self.schedulers]
+        references = [list(map(weakref.ref, each)) for each in held]
+        for each in held:
+            each.clear()
+        engine.leftovers = Leftovers()
+        with engine.gradients.loosely():
+            gc.collect()
+        for each, weak in zip(held, references, strict=True):
+            each += (alive for reference in weak if (alive := reference()) is not None)
+        if engine.zero:
+            engine.zero.is_released = True
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
         rebind(optimizer)
@@ -115,6 +141,10 @@ class Preparer:
         engine.roster.add(prepared)
         return prepared
 
+    def check_first(self, models: list[nn.Module]) -> None:
+        if models and not self.models:
+            self._transforms.check_first(models)
+
     def require_not_missed(self, kind: str) -> None:
         if kind in self.missed:
             raise PacelineError(
@@ -127,13 +157,12 @@ class Preparer:
         return not any(model is each for known in self.models for each in known.modules())
 
     def _kinds(self, objects: Sequence[Any]) -> list[str]:
-        if not self.models and (models := [each for each in objects if isinstance(each, nn.Module)]):
-            self._transforms.check_first(models)
+        self.check_first([each for each in objects if isinstance(each, nn.Module)])
         return list(map(self._kind, objects))
 
     def _kind(self, value: Any) -> str:
         if isinstance(value, nn.Module):
-            self._check_model(value)
+            self.check_model(value)
             return "model"
         if isinstance(value, Optimizer):
             return "optimizer"
@@ -149,7 +178,7 @@ class Preparer:
             )
         return "other"
 
-    def _check_model(self, model: nn.Module) -> None:
+    def check_model(self, model: nn.Module) -> None:
         for name, parameter in model.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise PacelineError(f"{name} has no shape yet. Run one batch through the model before prepare.")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.config.settings import Config
-from paceline.parallel import blocks, compiling, context, empty, guards, recomputing, sharding, tensor
+from paceline.parallel import blocks, compiling, context, empty, guards, precut, recomputing, sharding, tensor
 from paceline.parallel.gradients import Gradients, has_foreign_hook
 from paceline.parallel.pipeline import stages
 from paceline.parallel.pipeline.running import Pipeline
@@ -105,8 +105,8 @@ class Transforms:
         for part, placed in parts.items():
             inside = set(part.modules())
             self._wrap(part, {name: block for name, block in found.items() if block in inside}, placed, has_plan)
-        empty.allocate(model, self._device_of)
-        move(model, layout.device)
+        if empty.allocate(model, self._device_of) or self._degrees.splits_model:
+            move(model, layout.device)
         self._hook_gradients(model, found, plan)
 
     def _stages(self, model: nn.Module) -> dict[str, int]:
@@ -126,22 +126,26 @@ class Transforms:
         """From the innermost layer around a block's forward to the outermost."""
         layout, config, pipeline = self._layout, self._config, self._pipeline if placed else None
         if config.compile:
-            compiling.compile_blocks(model, found, str(config.compile), may_be_whole=not pipeline)
+            compiling.compile_blocks(model, found, config, may_be_whole=not pipeline)
         if pipeline:
             pipeline.calls.catch_inside(model)
         runs = stages.by_stage(model, found, placed) if layout.context.size > 1 else []
+        if runs and not config.conventions.cuts_sequences:
+            precut.attend_across(model, found, layout.context)
+            runs = []
         sequences = [context.Sequences(run, layout, is_mixed=config.mixed_precision != "no") for run in runs]
         for block in found.values() if config.activation_checkpointing else ():
             recomputing.Recomputed(block)
         if self.shards:
-            units = sharding.shard(model, found, layout, config.cpu_offload, self._gradients.listener)
+            units = sharding.shard(model, found, layout, config, self._gradients.listener)
             self._gradients.checks += (unit.check_summed for unit in units)
         for each in sequences:
             each.attach(model)
         if self.shards or has_plan:
             model.register_forward_hook(guards.forbid_second_derivatives)
         if sequences or has_plan:
-            model.register_forward_pre_hook(tensor.SameInputs(layout.peers), prepend=True, with_kwargs=True)
+            peers = layout.peers if config.conventions.cuts_sequences else layout.tensor
+            model.register_forward_pre_hook(tensor.SameInputs(peers), prepend=True, with_kwargs=True)
         if pipeline:
             pipeline.calls.attach(model, placed)
             pipeline.watch.add_blocks(model, placed)
@@ -158,7 +162,7 @@ class Transforms:
             if sharded.is_sharded(parameter):
                 guards.forbid_direct_use(name, parameter)
                 self._gradients.checks.append(partial(guards.check_no_other_hook, name, parameter))
-        for block in found.values() if self._degrees.context > 1 else ():
+        for block in found.values() if self._degrees.context > 1 and self._config.conventions.cuts_sequences else ():
             for parameter in (each for each in block.parameters() if not sharded.is_sharded(each)):
                 tensor.sum_gradient(parameter, self._layout.context)
 
@@ -173,7 +177,7 @@ def move(model: nn.Module, device: torch.device) -> None:
     if any(set(each.values()) != {"cpu"} for each in maps):  # type: ignore[operator]
         return  # it has been dispatched
     if not any(map(sharded.is_split, tensors)):
-        if device.type != "cpu" or not all(each.is_cpu for each in model.parameters()):
+        if any(each.device != device for each in (model.parameters() if device.type == "cpu" else tensors)):
             model.to(device)
         return
     for each in tensors:  # `model.to` would also move the shards that are offloaded

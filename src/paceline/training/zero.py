@@ -32,10 +32,9 @@ class ZeroWindow:
             part = self._mean.add(decision)
 
         def differentiate(scale: float) -> list[int]:
-            reached: list[int] = []
-            with self._gradients.listening(reached.append):
-                loss.backward([each.on(rank) * part * scale for each in decision.weights], True, **options)
-            return reached
+            scale *= part * len(decision.weights[0].counts)  # DeepSpeed averages
+            weights = [each.on(rank) * scale for each in decision.weights]
+            return self._gradients.reached_by(lambda: loss.backward(weights, True, **options))
 
         self._zero.backward(differentiate, self._gradients.parameters)
 

@@ -9,8 +9,18 @@ from pathlib import Path
 import torch
 
 from paceline.config.errors import PacelineError
+from paceline.config.settings import Config
 from paceline.runtime.cores import allowed_cores, usable_core_count
 from paceline.runtime.world import World
+from paceline.tuning.allocator import keep_freed_memory
+
+
+def tune_process(world: World, device: torch.device, config: Config) -> None:
+    if config.tune and device.type == "cpu":
+        keep_freed_memory()
+        pin(world)
+    if config.enable_cpu_affinity and device.type != "cpu":
+        pin_near(world, device)
 
 
 def pin(world: World) -> None:

@@ -30,15 +30,19 @@ class Zero:
         self._layout, self._world, self._config, self._content = layout, layout.world, config, content
         self.holder: Holder | None = None
         self.scheduler: Any = None
-        self.has_gradients = False
+        self.has_gradients = self.is_released = False
         self._engine: Any = None
         self._is_unclaimed = self._is_checked = False
         self._used: set[int] = set()
         self._stepped_with: list[dict[str, Any]] | None = None
         """The optimizer's settings in a step that clipping has taken ahead of the script."""
 
+    def configure(self, config: Config, content: Mapping[str, Any]) -> None:
+        """Before it starts."""
+        self._config, self._content = config, content
+
     def start(self, optimizer: Optimizer, models: Sequence[nn.Module]) -> None:
-        if self.holder is not None:
+        if self.holder is not None and not self.is_released:
             raise PacelineError(f"DeepSpeed trains with one optimizer. {_USE_SHARD}")
         wanted = {each for group in optimizer.param_groups for each in group["params"]}
         model = next((each for each in models if wanted <= set(each.parameters())), None)
@@ -49,7 +53,7 @@ class Zero:
         holder = Holder(model, optimizer, self._world)
         self._engine = starting.start_engine(model, self._twin, self._content, self._config, self._layout)
         holder.attach(self._engine)
-        self.holder = holder
+        self.holder, self.is_released = holder, False
         if "scheduler" in self._content:
             self.scheduler = starting.scheduler_for(optimizer, self._content["scheduler"])
         for each in (optimizer, *model.modules()):
@@ -79,7 +83,7 @@ class Zero:
         if _trained(self._optimizer.param_groups) != self._trained:
             raise PacelineError(f"DeepSpeed cannot freeze, unfreeze or add parameters after prepare. {_USE_SHARD}")
         with internals.deepspeed_backward(self._engine):
-            reached = differentiate(self._engine.optimizer.loss_scale * self._world.size)  # it averages
+            reached = differentiate(self._engine.optimizer.loss_scale)
         advice = f"DeepSpeed would add up the gradients of different ones. {_USE_SHARD}"
         require_same("which parameters were used", self._world.exchange("backward", hash(tuple(reached))), advice)
         self._used.update(id(parameters[number]) for number in reached)
@@ -143,7 +147,7 @@ class Zero:
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         self._require_stepped()
-        if self._is_unclaimed:
+        if self._is_unclaimed and not self._config.conventions.averages:  # Accelerate's scripts expect no effect
             raise PacelineError(f"DeepSpeed cannot drop gradients that have not been stepped on. {_USE_SHARD}")
 
 

@@ -1,0 +1,1 @@
+"""The `accelerate` command, and the parts of it that TRL and transformers call."""

@@ -1,0 +1,1 @@
+"""The drop-in's checkpoints, under Accelerate's file names."""

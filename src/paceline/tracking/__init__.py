@@ -1,0 +1,1 @@
+"""Seeing a run: trackers, logging, progress and profiles."""

@@ -1,0 +1,36 @@
+"""Runs several scenarios in one job, since starting one takes longer than most of them."""
+
+import os
+import sys
+
+import accelerate
+import torch
+from accelerate.state import AcceleratorState, GradientState
+
+SCENARIOS = {}
+
+
+def scenario(*variants):
+    """Each variant is a dict of arguments."""
+
+    def register(function):
+        for options in variants or [{}]:
+            name = "-".join([function.__name__, *(f"{key}={value}" for key, value in options.items())])
+            SCENARIOS[name] = function, options
+        return function
+
+    return register
+
+
+def main():
+    if "paceline" not in accelerate.__name__:
+        sys.tracebacklimit = 0  # it is a black box
+    found = {}
+    for name, (function, options) in SCENARIOS.items():
+        if len(sys.argv) == 1 or name.startswith(tuple(sys.argv[1:])):
+            print("scenario", name, file=sys.stderr, flush=True)
+            AcceleratorState._reset_state(reset_partial_state=True)
+            GradientState._reset_state()
+            found[name] = function(**options)
+    torch.save(found, f"results-{os.environ.get('RANK', 0)}.pt")
+    accelerate.PartialState().wait_for_everyone()
