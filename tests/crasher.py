@@ -1,6 +1,7 @@
 """Kills a two-process save with SIGKILL at one moment after another, and loads what is left.
 
-Usage: crasher.py {folder,numbered,background} FOLDER. Jobs are forked, since each would spend seconds on importing.
+Usage: crasher.py {folder,numbered,background,drop-in} FOLDER.
+Jobs are forked, since each would spend seconds on importing.
 A moment is just before a file operation of one process, so every state that the folder passes through is met.
 """
 
@@ -12,6 +13,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import compat_runs
 import torch
 from saving import Marked, files
 
@@ -24,6 +26,12 @@ PATH = None if MODE == "numbered" else FOLDER
 torch.optim.Adam([torch.zeros(1)]).step()  # imports much
 
 
+def make_run():
+    if MODE == "drop-in":
+        return compat_runs.Marked()
+    return Marked(Accelerator(project_dir=FOLDER, keep_checkpoints=1))
+
+
 def job(function):
     """Each process's exit status: what `function` returned, or minus a signal."""
     server, pids = store.serve(network.listen("127.0.0.1")), []
@@ -31,7 +39,7 @@ def job(function):
         if (pid := os.fork()) == 0:
             try:
                 os.environ.update(job_variables(2, server.port), RANK=rank, LOCAL_RANK=rank)
-                os._exit(function(Marked(Accelerator(project_dir=FOLDER, keep_checkpoints=1))))
+                os._exit(function(make_run()))
             except BaseException:
                 traceback.print_exc()
                 os._exit(255)
@@ -51,7 +59,7 @@ def save(run, mark, victim=None, moment=None):
 
     if run.accelerator.process_index == victim:
         sys.addaudithook(watch)
-    saved = run.save(mark, PATH, blocking=MODE != "background")
+    saved = run.save(mark, PATH, **{"blocking": False} if MODE == "background" else {})
     if MODE == "background":
         saved.wait()
     return 0

@@ -19,7 +19,7 @@ from paceline import PacelineError
 TESTS = Path(__file__).parent
 
 
-@pytest.mark.parametrize("mode", ["folder", "numbered", "background"])
+@pytest.mark.parametrize("mode", ["folder", "numbered", "background", "drop-in"])
 def test_kill_at_every_moment_of_a_save_leaves_the_old_or_the_new(tmp_path, mode):
     job = subprocess.run([sys.executable, TESTS / "crasher.py", mode, tmp_path], capture_output=True, text=True)
     assert job.returncode == 0, job.stderr

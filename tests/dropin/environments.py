@@ -52,7 +52,7 @@ def results(library, script, processes, folder, *names, flags=()):
 
 def assert_agree(ours, theirs, tolerance=1e-9, place="result"):
     if isinstance(theirs, dict):
-        assert sorted(map(str, ours)) == sorted(map(str, theirs)), place
+        assert sorted(map(str, ours)) == sorted(map(str, theirs)), f"{place}: {list(ours)} against {list(theirs)}"
         for key in theirs:
             assert_agree(ours[key], theirs[key], tolerance, f"{place}[{key!r}]")
     elif isinstance(theirs, list | tuple):
@@ -62,4 +62,4 @@ def assert_agree(ours, theirs, tolerance=1e-9, place="result"):
     elif isinstance(theirs, torch.Tensor | float):
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, msg=lambda text: f"{place}: {text}")
     else:
-        assert ours == theirs, place
+        assert ours == theirs, f"{place}: {ours} against {theirs}"

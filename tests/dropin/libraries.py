@@ -7,6 +7,7 @@ import torch
 import transformers
 from scenario import main, scenario
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers.distributed import DistributedConfig
 
 WORDS = 40
 QUIET = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "logging_steps": 1, "learning_rate": 0.01}
@@ -31,6 +32,18 @@ def texts(count):
     ]
 
 
+def pretrained():
+    if not Path("pretrained").exists():
+        accelerate.PartialState().wait_for_everyone()
+        llama().save_pretrained("pretrained")
+        accelerate.PartialState().wait_for_everyone()
+    return "pretrained"
+
+
+def losses_of(trainer):
+    return [[each["loss"], each["grad_norm"]] for each in trainer.state.log_history if "loss" in each]
+
+
 def fine_tune(folder, lora=False, dropout=0.0, batch=2, **options):
     """The losses of a run, and of one that resumes it in the middle of an epoch."""
 
@@ -53,7 +66,7 @@ def fine_tune(folder, lora=False, dropout=0.0, batch=2, **options):
             compute_metrics=lambda result: {"labels": int(result.label_ids.sum())},
         )
         trainer.train(checkpoint)
-        losses = [[each["loss"], each["grad_norm"]] for each in trainer.state.log_history if "loss" in each]
+        losses = losses_of(trainer)
         metrics = trainer.evaluate()
         predicted = trainer.predict(texts(5))
         trainer.save_model(f"{folder}/final")
@@ -96,23 +109,31 @@ def deepspeed(stage):
 @scenario()
 def deepspeed_from_pretrained():
     """At stage 3, transformers builds the model in slices."""
-    with accelerate.PartialState().main_process_first():
-        if not Path("pretrained").exists():
-            llama().save_pretrained("pretrained")
+    folder = pretrained()
     content = {"zero_optimization": {"stage": 3}, "train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
     content |= {"gradient_accumulation_steps": "auto"}
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
     arguments = TrainingArguments("sliced", deepspeed=content, **sizes, **QUIET)
-    model = AutoModelForCausalLM.from_pretrained("pretrained")
+    model = AutoModelForCausalLM.from_pretrained(folder)
     is_sliced = all(each.numel() == 0 for each in model.parameters())
     trainer = Trainer(model, arguments, train_dataset=texts(24))
     trainer.train()
-    return is_sliced, [[each["loss"], each["grad_norm"]] for each in trainer.state.log_history if "loss" in each]
+    return is_sliced, losses_of(trainer)
 
 
 @scenario({"degree": "tp_size"}, {"degree": "cp_size"})
 def parallelism(degree):
-    return fine_tune(degree, batch=4, parallelism_config=accelerate.ParallelismConfig(**{degree: 2}))
+    return fine_tune(degree, batch=4, fsdp=True, parallelism_config=accelerate.ParallelismConfig(**{degree: 2}))
+
+
+@scenario()
+def split_by_transformers():
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
+    arguments = TrainingArguments("split", save_strategy="no", **sizes, **QUIET)
+    model = AutoModelForCausalLM.from_pretrained(pretrained(), distributed_config=DistributedConfig(tp_size=2))
+    trainer = Trainer(model, arguments, train_dataset=texts(24))
+    trainer.train()
+    return losses_of(trainer)
 
 
 def tokenizer():

@@ -31,6 +31,7 @@ def main():
             print("scenario", name, file=sys.stderr, flush=True)
             AcceleratorState._reset_state(reset_partial_state=True)
             GradientState._reset_state()
+            accelerate.PartialState(cpu=True)
             found[name] = function(**options)
     torch.save(found, f"results-{os.environ.get('RANK', 0)}.pt")
     accelerate.PartialState().wait_for_everyone()

@@ -79,12 +79,8 @@ def _completed(given: Plugins, launched: Config) -> Plugins:
         deepspeed = deepspeed or DeepSpeedPlugin()
     if switch("ACCELERATE_USE_PARALLELISM_CONFIG"):
         parallelism = parallelism or ParallelismConfig()
-    shards = (
-        launched.shard != 1
-        or launched.context > 1
-        or (parallelism and parallelism.dp_shard_size * parallelism.cp_size > 1)
-    )
-    if not deepspeed and (shards or switch("ACCELERATE_USE_FSDP")):
+    splits = launched.shard != 1 or launched.context > 1 or launched.tensor > 1
+    if not deepspeed and (splits or switch("ACCELERATE_USE_FSDP")):
         fsdp = fsdp or FullyShardedDataParallelPlugin()
     if deepspeed and fsdp:
         raise InvalidValueError("There is a plugin for DeepSpeed and one for FSDP. Choose one.")

@@ -164,7 +164,11 @@ class Preparing(Roles):
     def _adapt(self, model: nn.Module) -> None:
         if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
             refuse("_ddp_params_and_buffers_to_ignore", "torch's own reducer")
-        if self._fsdp_plugin and self._engine.layout.degrees.splits_model:
+        if self._engine.layout.degrees.splits_model:
+            if not self._fsdp_plugin:  # Trainer would not know how to save it
+                raise InvalidValueError(
+                    "For prepare to split the model, pass an FSDP plugin beside parallelism_config."
+                )
             for parameter in self._fsdp_plugin.ignored_parameters(model):
                 keep_whole(parameter)
             for parameter in model.parameters() if self._config.mixed_precision != "no" else ():

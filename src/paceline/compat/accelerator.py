@@ -279,7 +279,11 @@ class Accelerator(Saving, Tracking):
         return operations.gather(tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        return operations.gather_samples(self._engine.team, self._engine.loops, input_data, use_gather_object)
+        """Under context parallelism a sample comes once for each part of its sequence."""
+        engine = self._engine
+        gathered = operations.gather_samples(engine.team, engine.loops, input_data, use_gather_object)
+        is_in_parts = engine.layout.context.size > 1 and operations.has_only_tensors(gathered)
+        return operations.gather_among(engine.layout.context, gathered) if is_in_parts else gathered
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         return operations.reduce(tensor, reduction, scale)

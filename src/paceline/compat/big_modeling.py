@@ -46,7 +46,7 @@ def dispatch_model(
     check_device_map(model, device_map)  # transformers replaces this name for a while
     places = _places(model, device_map)
     if offload_dir is not None and offload_index is None:
-        state_dict = _written_to(offload_dir, model, places, offload_buffers) | dict(state_dict or {})
+        state_dict = _written_to(offload_dir, model, places) | dict(state_dict or {})
     options = offload_dir, offload_index, offload_buffers, skip_keys, None, force_hooks
     _remove_descriptions(model)
     dispatching.dispatch_model(model, places, main_device, state_dict, *options)
@@ -152,13 +152,12 @@ def _places(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, Any]:
     return places
 
 
-def _written_to(folder: Any, model: nn.Module, places: Mapping[str, Any], with_buffers: bool) -> dict[str, Any]:
+def _written_to(folder: Any, model: nn.Module, places: Mapping[str, Any]) -> dict[str, Any]:
     """The weights for the disk that are not there yet, mapped from the files that they are now put in."""
-    buffers = () if with_buffers else dict(model.named_buffers(remove_duplicate=False))
     state = {
         name: tensor
         for name, tensor in model.state_dict().items()
-        if layers.device_of(name, places) == "disk" and isinstance(tensor, torch.Tensor) and name not in buffers
+        if layers.device_of(name, places) == "disk" and isinstance(tensor, torch.Tensor)
         if not (tensor.is_meta or mapped.pages_of(tensor))
     }
     offload.offload_state_dict(folder, state)

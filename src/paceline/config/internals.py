@@ -310,6 +310,11 @@ def forget_state_dict_hooks(optimizer: torch.optim.Optimizer) -> None:
     optimizer._optimizer_load_state_dict_pre_hooks = OrderedDict()
 
 
+def whole_shape(parameter: Tensor) -> torch.Size:
+    """At ZeRO stage 3 a parameter is empty outside its forward."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
 def spare_deepspeed_its_shared_memory() -> None:
     """It would compile a transport that only its inference engine uses."""
     sys.modules["deepspeed.ops"].__compatible_ops__["deepspeed_shm_comm"] = False

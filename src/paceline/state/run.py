@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from paceline.checkpoint.draft import digest
 from paceline.checkpoint.storage import failing_as
+from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same
 from paceline.parallel.empty import require_filled
 from paceline.runtime import stateful
@@ -144,4 +145,4 @@ def state_of(member: Any) -> Any:
 
 
 def optimized_names(optimizer: Any, names: dict[int, str]) -> list[str]:
-    return [f"{names[id(each)]} {tuple(getattr(each, 'ds_shape', each.shape))}" for each in parameters_of(optimizer)]
+    return [f"{names[id(each)]} {tuple(internals.whole_shape(each))}" for each in parameters_of(optimizer)]

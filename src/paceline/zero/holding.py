@@ -34,7 +34,9 @@ class Holder:
         """Before DeepSpeed changes the parameters' dtypes and shapes."""
         self.model, self.optimizer, self._team = model, optimizer, team
         self._names: dict[Tensor, str] = {each: name for name, each in model.named_parameters()}
-        self._forms = {each: elsewhere.outline(each).contiguous() for each in self._names}
+        self._forms = {
+            each: torch.empty(internals.whole_shape(each), dtype=each.dtype, device="meta") for each in self._names
+        }
         self._dtypes = {name: each.dtype for name, each in model.named_buffers(remove_duplicate=False)}
         self._optimized = [each for group in optimizer.param_groups for each in group["params"]]
         self._trained = {each for each in self._optimized if each.requires_grad}

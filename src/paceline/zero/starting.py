@@ -15,6 +15,7 @@ from paceline.config.deepspeed import AUTO, for_engine, without_auto
 from paceline.config.errors import PacelineError
 from paceline.config.settings import Config
 from paceline.runtime.layout import Layout
+from paceline.runtime.world import World
 from paceline.tensors.optimizers import ELEMENTWISE
 from paceline.tuning.fused import fusing
 
@@ -82,8 +83,8 @@ def twin_of(optimizer: Optimizer, tune: bool) -> Optimizer:
     return twin
 
 
-def start_engine(model: nn.Module, twin: Optimizer, content: Mapping[str, Any], config: Config, layout: Layout) -> Any:
-    world, device = layout.world, layout.device
+def connect(world: World, device: torch.device) -> Any:
+    """DeepSpeed's package, set up for this job."""
     variables = {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(device.index or 0)}
     world.cleanup.enter_context(environment.patched(variables))
     deepspeed = import_module("deepspeed")
@@ -91,9 +92,14 @@ def start_engine(model: nn.Module, twin: Optimizer, content: Mapping[str, Any], 
     world.cleanup.callback(internals.forget_deepspeed_job, nn.functional.linear)
     # It calls these by their earlier names, and torch would say so at every call.
     warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
-    settings = getattr(model, "config", None)
+    deepspeed.init_distributed()
+    return deepspeed
+
+
+def start_engine(model: nn.Module, twin: Optimizer, content: Mapping[str, Any], config: Config, layout: Layout) -> Any:
+    deepspeed, settings = connect(layout.world, layout.device), getattr(model, "config", None)
     width = getattr(settings, "hidden_size", None) or max(getattr(settings, "hidden_sizes", None) or [0])
-    filled = for_engine(content, config, width, sum(each.numel() for each in model.parameters()))
+    filled = for_engine(content, config, width, sum(internals.whole_shape(each).numel() for each in model.parameters()))
     try:
         return deepspeed.initialize(model=model, optimizer=twin, config=filled)[0]
     except (AssertionError, ValueError, TypeError) as error:

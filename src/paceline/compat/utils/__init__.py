@@ -17,13 +17,14 @@ _EXPORTS = {
         PrecisionType ProfileKwargs ProjectConfiguration RNGType SageMakerDistributedType TensorInformation
         TERecipeKwargs TorchContextParallelConfig TorchDynamoPlugin TorchTensorParallelConfig
         TorchTensorParallelPlugin""",
-    "deepspeed": """DeepSpeedOptimizerWrapper DeepSpeedSchedulerWrapper DummyOptim DummyScheduler HfDeepSpeedConfig
-        get_active_deepspeed_plugin""",
+    "deepspeed": """DeepSpeedOptimizerWrapper DeepSpeedSchedulerWrapper DummyOptim DummyScheduler
+        get_active_deepspeed_plugin HfDeepSpeedConfig""",
     "environment": """are_libraries_initialized check_cuda_fp8_capability clear_environment
         convert_dict_to_env_variables get_int_from_env parse_choice_from_env parse_flag_from_env patch_environment
-        str_to_bool""",
-    "fsdp_utils": """disable_fsdp_ram_efficient_loading enable_fsdp_ram_efficient_loading fsdp2_prepare_model
-        load_fsdp_model load_fsdp_optimizer merge_fsdp_weights save_fsdp_model save_fsdp_optimizer""",
+        purge_accelerate_environment set_numa_affinity str_to_bool""",
+    "fsdp_utils": """disable_fsdp_ram_efficient_loading enable_fsdp_ram_efficient_loading fsdp2_apply_ac
+        fsdp2_load_full_state_dict fsdp2_prepare_model fsdp2_switch_optimizer_parameters load_fsdp_model
+        load_fsdp_optimizer merge_fsdp_weights save_fsdp_model save_fsdp_optimizer""",
     "imports": "is_habana_gaudi1 "
     + " ".join(
         f"is_{name}_available"
@@ -34,17 +35,19 @@ _EXPORTS = {
     ),
     "launch": "PrepareForLaunch",
     "memory": "find_executable_batch_size release_memory",
-    "modeling": """align_module_device calculate_maximum_sizes check_device_map compute_module_sizes
-        convert_file_size_to_int dtype_byte_size find_tied_parameters get_balanced_memory get_max_layer_size
-        get_max_memory get_mixed_precision_context_manager has_offloaded_params id_tensor_storage
-        infer_auto_device_map is_peft_model load_checkpoint_in_model load_offloaded_weights load_state_dict
-        named_module_tensors retie_parameters set_module_tensor_to_device""",
-    "offload": """OffloadedWeightsLoader PrefixedDataset extract_submodules_state_dict load_offloaded_weight
-        offload_state_dict offload_weight save_offload_index""",
-    "operations": """CannotPadNestedTensorWarning GatheredParameters broadcast broadcast_object_list concatenate
-        convert_outputs_to_fp32 convert_to_fp32 find_batch_size find_device gather gather_object get_data_structure
-        honor_type ignorant_find_batch_size initialize_tensors is_namedtuple is_tensor_information is_torch_tensor
-        listify pad_across_processes pad_input_tensors recursively_apply reduce send_to_device slice_tensors""",
+    "modeling": """align_module_device calculate_maximum_sizes check_device_map check_tied_parameters_in_config
+        check_tied_parameters_on_same_device compute_module_sizes convert_file_size_to_int dtype_byte_size
+        find_tied_parameters get_balanced_memory get_grad_scaler get_max_layer_size get_max_memory
+        get_mixed_precision_context_manager has_offloaded_params id_tensor_storage infer_auto_device_map
+        is_peft_model load_checkpoint_in_model load_offloaded_weights load_state_dict named_module_tensors
+        retie_parameters set_module_tensor_to_device""",
+    "offload": """extract_submodules_state_dict load_offloaded_weight offload_state_dict offload_weight
+        OffloadedWeightsLoader PrefixedDataset save_offload_index""",
+    "operations": """broadcast broadcast_object_list CannotPadNestedTensorWarning concatenate
+        convert_outputs_to_fp32 convert_to_fp32 copy_tensor_to_devices find_batch_size find_device gather
+        gather_object GatheredParameters get_data_structure honor_type ignorant_find_batch_size initialize_tensors
+        is_namedtuple is_tensor_information is_torch_tensor listify pad_across_processes pad_input_tensors
+        recursively_apply reduce send_to_device slice_tensors""",
     "other": """clean_state_dict_for_safetensors compile_regions convert_bytes extract_model_from_parallel
         get_module_children_bottom_up get_pretty_name has_compiled_regions is_compiled_module is_port_in_use load
         merge_dicts model_has_dtensor recursive_getattr save wait_for_everyone""",
@@ -62,7 +65,10 @@ _LACKING = {
     "bitsandbytes loading of its own": "has_4bit_bnb_layers load_and_quantize_model",
     "a TPU": "install_xla prepare_tpu",
     "Amazon SageMaker": "prepare_sagemager_args_inputs",
-    "DeepSpeed's own engine object": "DeepSpeedEngineWrapper",
+    "Accelerate's own internals": """DeepSpeedEngineWrapper check_cuda_p2p_ib_support convert_model_to_fp8_ao
+        compile_regions_deepspeed compile_regions_fsdp2 ensure_weights_retied filter_first_and_last_linear_layers
+        fsdp2_canonicalize_names get_fsdp2_grad_scaler get_gpu_info has_ao_layers map_pytorch_optim_to_deepspeed
+        prepare_deepspeed_cmd_env prepare_multi_gpu_env prepare_simple_launcher_cmd_env""",
 }
 globals().update({name: lacking(name, feature) for feature, names in _LACKING.items() for name in names.split()})
 

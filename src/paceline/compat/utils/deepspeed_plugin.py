@@ -16,6 +16,9 @@ from paceline.compat._variables import fill, switch, variable
 from paceline.config import settings
 from paceline.config.deepspeed import AUTO, BATCH_KEYS, read_json
 from paceline.config.errors import InvalidValueError
+from paceline.runtime import world
+from paceline.runtime.team import CPU
+from paceline.zero import starting
 
 _ZERO = "zero_optimization"
 
@@ -107,6 +110,7 @@ class DeepSpeedPlugin:
             switch("ACCELERATE_DEEPSPEED_ZERO3_INIT", True) if self.zero3_init_flag is None else self.zero3_init_flag
         )
         self.zero3_init_flag = self.zero_stage == 3 and builds_in_slices
+        self._connect()
 
     @property
     def precision(self) -> str | None:
@@ -180,7 +184,13 @@ class DeepSpeedPlugin:
 
     def select(self, _from_accelerator_state: bool = False) -> None:
         self.selected = True
+        self._connect()
         self.set_deepspeed_weakref()
+
+    def _connect(self) -> None:
+        """At stage 3 a model may be built in slices, before anything is prepared."""
+        if self.zero_stage == 3 and (job := world.current()):
+            starting.connect(job, job.streams.device or CPU)
 
     def _set_zero3_init(self, is_on: bool | None) -> None:
         self.zero3_init_flag, self.dschf = is_on, None

@@ -66,8 +66,10 @@ def calculate_maximum_sizes(model: nn.Module) -> tuple[int, tuple[int, list[str]
 
 
 def get_max_memory(max_memory: Mapping[Any, Any] | None = None) -> dict[Any, int]:
-    given = max_memory and {device: convert_file_size_to_int(size) for device, size in max_memory.items()}
-    return memory.read_budgets(given)
+    """The sizes in `max_memory` are turned into bytes in place, which transformers relies on."""
+    if isinstance(max_memory, dict):
+        max_memory.update({device: convert_file_size_to_int(size) for device, size in max_memory.items()})
+    return memory.read_budgets(max_memory)
 
 
 def get_balanced_memory(

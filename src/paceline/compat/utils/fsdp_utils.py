@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from paceline.checkpoint import foreign
@@ -14,8 +15,13 @@ from paceline.compat.utils.fsdp_plugin import parameters_of_modules
 from paceline.compat.utils.modeling import is_peft_model
 from paceline.config import environment
 from paceline.config.errors import PacelineError
+from paceline.parallel import empty
+from paceline.parallel.blocks import find_blocks
+from paceline.parallel.recomputing import Recomputed
+from paceline.runtime import collectives
 from paceline.state import modules, optimizers
 from paceline.state.named.members import by_name, write_file, write_spread
+from paceline.training.shards import rebind
 
 
 def save_fsdp_model(
@@ -105,6 +111,28 @@ def fsdp2_prepare_model(accelerator: Any, model: nn.Module) -> nn.Module:
     return accelerator._preparer.model(model)  # type: ignore[no-any-return]
 
 
+def fsdp2_load_full_state_dict(
+    accelerator: Any, model: nn.Module, full_sd: dict[str, Any], cpu_offload: bool = False
+) -> nn.Module:
+    """Only the main process need have the weights."""
+    for name, live in modules.weights_of(model).items():
+        whole = collectives.broadcast(accelerator._world, full_sd[name] if accelerator.is_main_process else None, 0)
+        modules.fill(live, as_parts(whole))
+    empty.note_filled(model)
+    return model
+
+
+def fsdp2_switch_optimizer_parameters(optimizer: Any, mapping: dict[Any, Any]) -> None:
+    """`prepare` does this by itself, and needs no mapping."""
+    rebind(optimizer)
+
+
+def fsdp2_apply_ac(accelerator: Any, model: nn.Module) -> nn.Module:
+    for block in find_blocks(model, accelerator._config.blocks).values():
+        Recomputed(block)
+    return model
+
+
 def get_parameters_from_modules(modules: Any, model: nn.Module, device: Any) -> set[nn.Parameter]:
     return set(parameters_of_modules(modules, model))
 
@@ -120,7 +148,11 @@ def disable_fsdp_ram_efficient_loading() -> None:
 def _weights(model: nn.Module, adapter_only: bool) -> dict[str, Any]:
     state = modules.weights_of(model)
     if adapter_only and is_peft_model(model):
-        return import_module("peft").get_peft_model_state_dict(model, state, model.active_adapter)  # type: ignore[no-any-return]
+        # PEFT gathers the tensors that it picks and renames, so it gets stand-ins that tell which they were.
+        stand_ins = {name: torch.empty(each.shape, device="meta") for name, each in state.items()}
+        live = {stand_ins[name]: each for name, each in state.items()}
+        picked = import_module("peft").get_peft_model_state_dict(model, stand_ins, model.active_adapter)
+        return {name: live[each] for name, each in picked.items()}
     return state
 
 

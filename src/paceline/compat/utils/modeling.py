@@ -1,6 +1,7 @@
 """A model's tensors: finding, placing and loading them."""
 
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from paceline.bigmodel import headers, layers, memory
 from paceline.bigmodel.stored import Stored
-from paceline.compat.state import AcceleratorState
+from paceline.compat.state import AcceleratorState, PartialState
 from paceline.compat.utils.device_maps import (
     calculate_maximum_sizes,
     check_device_map,
@@ -94,6 +95,16 @@ def find_tied_parameters(model: nn.Module, **kwargs: Any) -> list[list[str]]:
     return [sorted(each) for each in names.values() if len(each) > 1]
 
 
+def check_tied_parameters_in_config(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "config", None), "tie_word_embeddings", False))
+
+
+def check_tied_parameters_on_same_device(tied_params: list[list[str]], device_map: Mapping[str, Any]) -> None:
+    for names in tied_params:
+        if len(places := {layers.device_of(name, device_map) for name in names}) > 1:
+            warnings.warn(f"{' and '.join(names)} are tied, but the map puts them on {places}.", stacklevel=2)
+
+
 def retie_parameters(model: nn.Module, tied_params: list[list[str]]) -> None:
     for names in tied_params:
         for kept in [each for each in map(model.get_parameter, names) if not each.is_meta][:1]:
@@ -127,7 +138,7 @@ def load_checkpoint_in_model(
 ) -> None:
     """What the map puts on disk is written to `offload_folder`, and stays empty until `dispatch_model`."""
     if any(map(sharded.is_sharded, model.parameters())):
-        load_weights(AcceleratorState()._world, model, checkpoint)
+        load_weights(PartialState()._world, model, checkpoint)
         return
     if offload_folder is None and "disk" in (device_map or {}).values():
         raise InvalidValueError("device_map puts weights on disk, so it needs an offload_folder.")
@@ -156,6 +167,10 @@ def get_mixed_precision_context_manager(
     state = AcceleratorState()
     precision = Precision(state.mixed_precision if native_amp else "no", state.device)
     return precision.autocast(**autocast_kwargs.to_kwargs() if autocast_kwargs else {})
+
+
+def get_grad_scaler(distributed_type: Any = None, **kwargs: Any) -> Any:
+    return torch.amp.GradScaler(PartialState().device.type, **kwargs)
 
 
 def has_offloaded_params(module: nn.Module) -> bool:
@@ -187,6 +202,16 @@ def get_state_dict_offloaded_model(model: nn.Module) -> dict[str, Tensor]:
             own = {name: each for name, each in module.state_dict().items() if "." not in name}
             state |= {f"{path}.{name}".lstrip("."): each.cpu() for name, each in own.items()}
     return state
+
+
+def get_state_dict_from_offload(
+    module: nn.Module, module_name: str, state_dict: dict[str, Any], device_to_put_offload: Any = "cpu"
+) -> dict[str, Any]:
+    """Fill in the entries of the module that has the tensor named `module_name`."""
+    prefix = module_name.rpartition(".")[0]
+    own = {f"{prefix}.{name}": each for name, each in get_state_dict_offloaded_model(module).items()}
+    state_dict.update({name: own[name].to(device_to_put_offload) for name in own.keys() & state_dict})
+    return state_dict
 
 
 def _device_for(name: str, device_map: Mapping[str, Any] | None) -> torch.device:

@@ -142,7 +142,10 @@ def convert_outputs_to_fp32(model_forward: Callable[..., Any]) -> Callable[..., 
 
 def gather(tensor: Any) -> Any:
     """First dimensions may differ."""
-    team = _world()
+    return gather_among(_world(), tensor)
+
+
+def gather_among(team: Team, tensor: Any) -> Any:
     if team.size == 1:
         return tensor
     fields, rebuild = _as_fields(tensor)
@@ -162,8 +165,7 @@ def gather_samples(team: Team, loops: Loops, value: Any, as_objects: bool) -> An
     """`gather_for_metrics`."""
     if team.size == 1:
         return value
-    leaves = list(nested.leaves(value))
-    if leaves and all(isinstance(each, Tensor) for each in leaves) and not as_objects:
+    if has_only_tensors(value) and not as_objects:
         fields, rebuild = _as_fields(value)
         return rebuild(gathering.gather_for_metrics(team, loops, fields, may_be_any=True))
     if isinstance(value, list) or (as_objects and _has_items(value) and not isinstance(value, Mapping)):
@@ -193,6 +195,13 @@ def broadcast(tensor: Any, from_process: int = 0) -> Any:
     return collectives.broadcast(_world(), tensor, from_process)
 
 
+def copy_tensor_to_devices(tensor: Tensor | None = None) -> Tensor | None:
+    """From the one process that has it."""
+    return next(
+        (each for each in exchange_values(_world(), "copy_tensor_to_devices", lambda: tensor) if each is not None), None
+    )
+
+
 def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
     team = _world()
     object_list[:] = collectives.broadcast(team, object_list if team.rank == from_process else None, from_process)
@@ -212,6 +221,10 @@ def _world() -> Team:
     from paceline.compat.state import PartialState
 
     return PartialState()._world
+
+
+def has_only_tensors(value: Any) -> bool:
+    return set(map(is_torch_tensor, nested.leaves(value))) == {True}
 
 
 def _has_items(value: Any) -> bool:

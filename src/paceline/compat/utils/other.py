@@ -45,7 +45,7 @@ def extract_model_from_parallel(
 ) -> Any:
     compiled: Any = None
     while isinstance(model, _WRAPPERS) or is_compiled_module(model) or type(model).__name__ == "DeepSpeedEngine":
-        compiled = compiled or (model if is_compiled_module(model) else None)
+        compiled = model if is_compiled_module(model) else compiled
         model = next(iter(model.children())) if is_compiled_module(model) else model.module  # type: ignore[assignment]
     for name, child in model.named_children() if recursive else ():
         setattr(model, name, extract_model_from_parallel(child, recursive=True))

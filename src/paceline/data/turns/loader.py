@@ -69,7 +69,7 @@ class LoaderInTurn(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         order, loops, is_complete = self._order, self._loops, False
         device = None if self.device is None or torch.device(self.device).type == "cpu" else torch.device(self.device)
-        skipped = self.skip_batches or (order.loaded["position"] if self.resumes_itself and order.loaded else 0)
+        skipped = self.skip_batches or (order.loaded_position if self.resumes_itself else 0)
         loop = self._loop = loops.begin(self)
         try:
             with order.starting(self._agreeing, skipped) as record:

@@ -30,6 +30,10 @@ class Order:
         self._epochs = [getattr(each, "epoch", None) for each in self._parts]
         self._attributes = Attributes(loader)
 
+    @property
+    def loaded_position(self) -> int:
+        return self.loaded["position"] if self.loaded and not self.loaded["is_at_end"] else 0
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
         for part in self._parts:
