@@ -27,6 +27,13 @@ CHECKPOINT_ROWS = [
     ("Load from the page cache", "load", "load", "plain_copy"),
     ("Load from the disk", "cold_load", "cold_load", "plain_read"),
 ]
+DROPIN_ROWS = [
+    ("train", "minilm"),
+    ("train", "distilgpt2"),
+    ("train_lora", "distilgpt2"),
+    ("decode", "openai-community/gpt2"),
+    ("decode", "HuggingFaceTB/SmolLM2-135M"),
+]
 
 
 def run_job(launcher, script, *arguments, processes):
@@ -93,9 +100,7 @@ def bench_layouts(options, paceline):
     print("|---|---|---|---|---|---|---|")
     for name, layout in itertools.product(LLAMAS, options.layouts):
         flag = "--zero_stage=3" if layout == "zero3" else f"--{layout}={options.processes}"
-        # The peer's environment has no DeepSpeed.
-        by_hand = [sys.executable, *torchrun(options)[1:]]
-        launchers = {"torch": by_hand, "paceline": [*paceline[:-1], flag, "-n"]}
+        launchers = {"torch": torchrun(options), "paceline": [*paceline[:-1], flag, "-n"]}
         pairs = [
             [
                 run_job(launcher, "layout_worker.py", library, layout, name, processes=options.processes)
@@ -112,6 +117,33 @@ def bench_layouts(options, paceline):
         speed_up = spread([theirs["ms"] / ours["ms"] for theirs, ours in pairs])
         print(
             f"| {name} | {layout} | {ms[0]:.0f} ms | {ms[1]:.0f} ms | {speed_up} "
+            f"| {peak[0]:.0f} MiB | {peak[1]:.0f} MiB |",
+            flush=True,
+        )
+
+
+def bench_dropin(options, _):
+    launchers = torchrun(options), [Path(options.dropin).with_name("accelerate"), "launch", "--cpu", "--num_processes"]
+    print(
+        "| Script | Accelerate | Drop-in | Speed-up | Speed-up of the whole | Accelerate's memory | Drop-in's memory |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for task, name in DROPIN_ROWS:
+        processes = 1 if task == "decode" else options.processes
+        pairs = [
+            [run_job(launcher, "dropin_worker.py", task, name, processes=processes) for launcher in launchers]
+            for _ in range(options.rounds)
+        ]
+        for theirs, ours in pairs:
+            outputs = zip(theirs["output"], ours["output"], strict=True)
+            if not all(
+                one == other if task == "decode" else math.isclose(one, other, rel_tol=1e-3) for one, other in outputs
+            ):
+                sys.exit(f"The two did not {task} {name} alike:\n{theirs}\n{ours}")
+        ms, peak = ([median(pair[side][key] for pair in pairs) for side in (0, 1)] for key in ("ms", "peak_mib"))
+        each, whole = (spread([theirs[key] / ours[key] for theirs, ours in pairs]) for key in ("ms", "all_ms"))
+        print(
+            f"| {task} {name} | {ms[0]:.0f} ms | {ms[1]:.0f} ms | {each} | {whole} "
             f"| {peak[0]:.0f} MiB | {peak[1]:.0f} MiB |",
             flush=True,
         )
@@ -154,6 +186,7 @@ def bench_checkpoints(options, paceline):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, help="the Python of an environment that has Accelerate")
+    parser.add_argument("--dropin", default=".venv-dropin/bin/python", help="and of one that has the drop-in")
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -161,7 +194,7 @@ def main():
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument("--folder", default=".", help="a folder on the disk that checkpoints are timed on")
     benches = {"step": bench_steps, "all_reduce": bench_all_reduce, "checkpoint": bench_checkpoints}
-    benches["layouts"] = bench_layouts
+    benches |= {"layouts": bench_layouts, "dropin": bench_dropin}
     benches["start"] = lambda options, _: bench_start(options, torchrun(options), spread)
     benches["decoding"] = lambda options, _: bench_decoding(options, spread)
     benches["large"] = lambda options, _: bench_large(options, spread)
