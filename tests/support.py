@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 
 import psutil
 import torch
+from one_gpu import as_a_machine_of_its_own
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -52,9 +53,14 @@ class Plain:
     mean = gather_for_metrics = gather
 
 
+def accelerator_on_any_gpus(**options):
+    with as_a_machine_of_its_own():
+        return Accelerator(**options)
+
+
 def on(processes, script, *args, **options):
     """Each process's `script(Accelerator(**options), *args)`."""
-    return run(lambda: script(Accelerator(**options), *args), processes)
+    return run(lambda: script(accelerator_on_any_gpus(**options), *args), processes)
 
 
 def errors(processes, script, **options):
@@ -62,7 +68,7 @@ def errors(processes, script, **options):
 
     def attempt():
         try:
-            script(Accelerator(**options))
+            script(accelerator_on_any_gpus(**options))
         except PacelineError as error:
             return str(error)
         raise AssertionError("this process got no error")

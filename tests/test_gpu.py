@@ -34,6 +34,7 @@ from torch.utils.data import DataLoader
 from paceline import (
     Accelerator,
     DeepSpeed,
+    PacelineError,
     Parallelism,
     cpu_offload_with_hook,
     dispatch_model,
@@ -43,9 +44,10 @@ from paceline import (
     notebook_launcher,
     set_seed,
 )
+from paceline.testing import run
 
 pytestmark = pytest.mark.gpu
-PROCESSES = pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.gpu(count=2))])
+PROCESSES = pytest.mark.parametrize("processes", [1, 2])
 
 
 def to_cpu(state):
@@ -132,7 +134,8 @@ def test_cpu_setting_wins():
 
 
 def test_more_processes_than_devices_is_refused():
-    assert_refused(torch.cuda.device_count() + 1, lambda _: None, "Start fewer processes")
+    with pytest.raises(PacelineError, match="Start fewer processes"):
+        run(Accelerator, torch.cuda.device_count() + 1)
 
 
 @PROCESSES
@@ -168,7 +171,7 @@ def test_registered_tensors_return_to_their_device_and_the_model_is_exported(tmp
     assert_all_close([load_file(tmp_path / "model.safetensors")], dict(network().state_dict()), 0)
 
 
-@PROCESSES
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.gpu(count=2))])
 @pytest.mark.parametrize("start", ["--fork", "--no-fork"])
 def test_launched_processes_start_cuda_with_seeds_of_their_own(tmp_path, processes, start):
     text = """
@@ -208,7 +211,6 @@ def test_notebook_launcher_after_cuda_has_been_used():
     assert result.tolist() == [torch.cuda.device_count()] * 2
 
 
-@pytest.mark.gpu(count=2)
 def test_batchnorm_against_another_call_is_refused_on_nccl():
     def script(accelerator):
         model = accelerator.prepare(network(nn.BatchNorm1d(5)))
@@ -223,13 +225,11 @@ def on_cpu(results):
     return [(to_cpu(weights), norms) for weights, norms in results]
 
 
-@pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("layout", ["shard", "tensor", "context", "pipeline"])
 def test_split_llama_matches_plain_pytorch(layout):
     assert_all_close(on_cpu(in_layout(layout, train, Llama, plan=None)), expected(train, Llama), 1e-5)
 
 
-@pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("schedule", ["gpipe", "interleaved"])
 def test_pipeline_schedules(schedule):
     def script(accelerator):
@@ -248,7 +248,6 @@ def test_deepspeed(processes, settings):
     assert_all_close(on_cpu(on(processes, script, deepspeed=DeepSpeed(**settings))), expected(script), 1e-4)
 
 
-@pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("offloads", [False, True])
 def test_empty_model_is_sharded_filled_and_trained(tmp_path, offloads):
     def script(accelerator):

@@ -16,7 +16,6 @@ VARIABLES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "DS_ACCELERATOR": "cpu",
 }
 
 
@@ -32,18 +31,19 @@ def call(*command, folder=None, **variables):
     return subprocess.run(list(map(str, command)), env=environment, cwd=folder, capture_output=True, text=True)
 
 
-def results(library, script, processes, folder, *names, flags=()):
+def results(library, script, processes, folder, *names, flags=(), on_cpu=True):
     """For each scenario of the script, what each process returned."""
     folder.mkdir(exist_ok=True)
     command = [HERE / script, *names]
-    if library == "dropin":
+    if library == "dropin" and on_cpu:
         command = [program(library, "accelerate"), "launch", "--cpu", "--num_processes", processes, *flags, *command]
     elif processes > 1:
         meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", processes]
         command = [program(library), "-m", "torch.distributed.run", *meeting, *command]
     else:
         command = [program(library), *command]
-    done = call(*command, folder=folder, ACCELERATE_USE_CPU="true", HF_HOME=str(folder / "home"))
+    device = {"ACCELERATE_USE_CPU": str(on_cpu).lower(), "DS_ACCELERATOR": "cpu" if on_cpu else "cuda"}
+    done = call(*command, folder=folder, HF_HOME=str(folder / "home"), PYTHONPATH=str(HERE.parent), **device)
     paths = [folder / f"results-{rank}.pt" for rank in range(processes)]
     assert all(map(Path.exists, paths)), done.stdout[-3000:] + done.stderr[-6000:]
     by_rank = [torch.load(path, weights_only=False) for path in paths]

@@ -5,17 +5,17 @@ from pathlib import Path
 import accelerate
 import torch
 import transformers
-from scenario import main, scenario
+from scenario import DEVICE, ON_CPU, main, scenario
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
 WORDS = 40
-QUIET = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "logging_steps": 1, "learning_rate": 0.01}
+QUIET = {"report_to": [], "disable_tqdm": True, "use_cpu": ON_CPU, "logging_steps": 1, "learning_rate": 0.01}
 
 
-def llama(width=16, **options):
+def llama(width=16, depth=2, **options):
     transformers.set_seed(0)
-    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": depth, "num_attention_heads": 2}
     return LlamaForCausalLM(LlamaConfig(vocab_size=WORDS, **sizes, **options))
 
 
@@ -86,6 +86,11 @@ def trainer(lora):
 @scenario()
 def trainer_with_dropout():
     return fine_tune("dropout", dropout=0.1)
+
+
+@scenario({"precision": "bf16"}, {"precision": "fp16"})
+def gpu_trainer(precision):
+    return fine_tune(precision, **{precision: True})
 
 
 @scenario({"lora": False, "files": "FULL"}, {"lora": True, "files": "SHARDED"})
@@ -169,13 +174,13 @@ def from_disk():
     from peft import PeftModel
 
     prompt, greedy = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 6, "do_sample": False}
-    (model := llama(128).eval()).save_pretrained("large")
+    (model := llama(128, 2 if ON_CPU else 4).eval()).save_pretrained("large")
     in_memory = [model.generate(prompt, **greedy)]
     (model := with_lora(model).eval()).save_pretrained("adapter")
     in_memory.append(model(prompt).logits.detach())
-    budget = {"max_memory": {"cpu": "1MB"}, "offload_folder": "offload"}
+    budget = {"max_memory": {"cpu": "1MB"} if ON_CPU else {0: "1.4MB", "cpu": "0.9MB"}, "offload_folder": "offload"}
     model = AutoModelForCausalLM.from_pretrained("large", device_map="auto", **budget)
-    device_map, offloaded = dict(model.hf_device_map), [model.generate(prompt, **greedy)]
+    device_map, offloaded = dict(model.hf_device_map), [model.generate(prompt.to(DEVICE), **greedy).cpu()]
     model.save_pretrained("saved-again")
     offloaded.append(PeftModel.from_pretrained(model, "adapter", **budget)(prompt).logits.detach())
     again = AutoModelForCausalLM.from_pretrained("saved-again").generate(prompt, **greedy)
@@ -195,18 +200,18 @@ def diffusion():
         pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(10))
         if offload:
             pipeline.model_cpu_offload_seq = "unet"
-            getattr(pipeline, offload)(device="cpu")
-        step = unet(torch.ones(1, 3, 8, 8), 1).sample.detach()
+            getattr(pipeline, offload)(device=DEVICE)
+        step = unet(torch.ones(1, 3, 8, 8), 1).sample.detach().cpu()
         pipeline.remove_all_hooks()
         return step
 
     diffusers.UNet2DModel._no_split_modules = ["ResnetBlock2D", "Attention"]
     placed = diffusers.UNet2DModel.from_pretrained(
-        "unet", device_map="auto", max_memory={"cpu": "500KB"}, offload_folder="parts"
+        "unet", device_map="auto", max_memory={"cpu" if ON_CPU else 0: "500KB"}, offload_folder="parts"
     )
-    places = sorted(set(placed.hf_device_map.values()))
+    places = sorted(set(map(str, placed.hf_device_map.values())))
     ways = ("enable_sequential_cpu_offload", "enable_model_cpu_offload", None)
-    return places, placed(torch.ones(1, 3, 8, 8), 1).sample.detach(), *(draw(unet, way) for way in ways)
+    return places, placed(torch.ones(1, 3, 8, 8), 1).sample.detach().cpu(), *(draw(unet, way) for way in ways)
 
 
 if __name__ == "__main__":

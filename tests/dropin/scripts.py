@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration, hooks, utils
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from accelerate.local_sgd import LocalSGD
-from scenario import main, scenario
+from scenario import DEVICE, main, scenario
 from torch import nn
 from torch.utils import data
 
@@ -157,15 +157,15 @@ def bf16():
     accelerator = Accelerator(mixed_precision="bf16")
     utils.set_seed(0)
     model = accelerator.prepare(nn.Linear(4, 4))
-    accelerator.backward((output := model(torch.ones(2, 4) + accelerator.process_index)).sum())
+    accelerator.backward((output := model(torch.ones(2, 4, device=DEVICE) + accelerator.process_index)).sum())
     plain = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    return output.detach(), plain.weight.grad, plain(torch.ones(4)).detach()
+    return output.detach(), plain.weight.grad, plain(torch.ones(4, device=DEVICE)).detach()
 
 
 @scenario()
 def collectives():
     accelerator = Accelerator()
-    rank, own = accelerator.process_index, torch.tensor([[1.0, 2.0]]) + accelerator.process_index
+    rank, own = accelerator.process_index, torch.tensor([[1.0, 2.0]], device=DEVICE) + accelerator.process_index
     with accelerator.split_between_processes({"a": [1, 2, 3], "b": torch.arange(3)}, apply_padding=True) as part:
         pass
     metrics = [
@@ -184,8 +184,8 @@ def collectives():
         utils.gather_object([rank, "a"]),
         utils.broadcast(own.clone(), accelerator.num_processes - 1),
         utils.broadcast_object_list([rank, {"own": own}]),
-        accelerator.pad_across_processes(torch.ones(2, 1 + rank), 1, -100, pad_first=True),
-        accelerator.gather_for_metrics(torch.tensor([rank])),
+        accelerator.pad_across_processes(torch.ones(2, 1 + rank, device=DEVICE), 1, -100, pad_first=True),
+        accelerator.gather_for_metrics(torch.tensor([rank], device=DEVICE)),
         part,
         metrics,
         objects,
@@ -213,7 +213,7 @@ def small_run(seed, **options):
     accelerator.register_for_checkpointing(counter)
 
     def step():
-        accelerator.backward(parts[0](torch.randn(3, 4, dtype=torch.float64)).square().mean())
+        accelerator.backward(parts[0](torch.randn(3, 4, dtype=torch.float64, device=DEVICE)).square().mean())
         parts[2].step(), parts[3].step(), parts[2].zero_grad()
         counter.count += 1
         return [each.detach().clone() for each in parts[0].parameters()], parts[3].get_last_lr(), counter.count
@@ -305,6 +305,38 @@ def offloading():
     written = {name: (folder / name).read_bytes() for name in names_in(folder) if name.endswith(".dat")}
     indices = [json.loads((folder / name).read_text()) for name in names_in(folder) if name.endswith(".json")]
     return [each.detach() for each in outputs], described, devices, written, indices
+
+
+@scenario({"place": "cpu"}, {"place": "disk"})
+def gpu_offloading(place):
+    folder, x = f"for-gpu-{accelerate.PartialState().process_index}", torch.ones(3, 4, dtype=torch.float64)
+    utils.set_seed(0)
+    model = accelerate.dispatch_model(network().eval(), {"0": 0, "1": place, "2": 0, "3": place}, offload_dir=folder)
+    outputs = [model(x), model(x.cuda()), accelerate.cpu_offload(network().eval(), 0)(x)]
+    first, handle = accelerate.cpu_offload_with_hook(network().eval(), 0)
+    second, _ = accelerate.cpu_offload_with_hook(network().eval(), 0, handle)
+    outputs.append(second(first(x)))
+    hooks.attach_align_device_hook(model := network().eval(), 0, offload=True)
+    outputs.append(model(x))
+    hooks.remove_hook_from_submodules(model)
+    outputs.append(model(x))
+    return [each.detach() for each in outputs], str(first[0].weight.device), str(second[0].weight.device)
+
+
+@scenario()
+def gpu_fp16():
+    accelerator = Accelerator(mixed_precision="fp16")
+    utils.set_seed(0)
+    model = nn.Linear(4, 4)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.01))
+    seen = []
+    for size in (1e-2, 1e2, 1e-2):  # the second overflows
+        accelerator.backward(model(torch.full((2, 4), size, device=DEVICE)).square().mean())
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seen.append((accelerator.optimizer_step_was_skipped, accelerator.scaler.get_scale()))
+    return seen, [each.detach() for each in model.parameters()]
 
 
 @scenario()
