@@ -29,7 +29,7 @@ from paceline.state.checkpoints import Checkpoints
 from paceline.state.run import Run
 from paceline.tracking.facade import Tracking
 from paceline.tracking.trackers import Trackers
-from paceline.training import clipping
+from paceline.training import accounting, clipping
 from paceline.training.engine import Engine
 from paceline.training.optimizer import stepper_of
 from paceline.training.pipelining.stepping import pipeline_step
@@ -90,6 +90,8 @@ class Accelerator(Processes, Tracking):
         self._checkpoints = Checkpoints(Run(self._engine, self._preparer, [], self._trackers), self.device, config)
         self._has_announced = config.quiet
         tune_process(world, self.device, config)
+        world.add_retrier(self._preparer)
+        accounting.record(world, self.device, config)
 
     # Training
 

@@ -155,7 +155,7 @@ class Preparing(Roles):
         """Forget what has been prepared. Whatever the script still holds goes on working."""
         self._forget_prepared()
         count, objects = len(objects), ()
-        self._preparer.release()
+        self._preparer.release(Alone(self._world))
         return release_memory(*[None] * count)
 
     def clear(self, *objects: Any) -> list[None]:

@@ -18,6 +18,7 @@ from paceline.compat.utils.dataclasses import ProjectConfiguration
 from paceline.compat.utils.modeling import convert_file_size_to_int
 from paceline.compat.utils.other import extract_model_from_parallel, save
 from paceline.config import kinds
+from paceline.config.clock import clock
 from paceline.config.errors import InvalidValueError
 from paceline.runtime import stateful
 from paceline.state import modules
@@ -67,9 +68,11 @@ class Saving(Preparing):
         """It gets the models and the folder. A model that it removes is not loaded."""
         return _added(self._load_model_state_pre_hook, hook)
 
+    @clock.checkpoint.around
     def save_state(
         self, output_dir: Location | None = None, safe_serialization: bool = True, **save_model_func_kwargs: Any
     ) -> Path:
+        clock.counts["saves"] += 1
         project, plugin = self.project_configuration, self._fsdp_plugin
         options = saving.Options(
             [partial(hook, list(self._models)) for hook in self._save_model_state_pre_hook.values()],
@@ -84,6 +87,7 @@ class Saving(Preparing):
         project.iteration = 1 + (Series.number_of(folder.path.name) if is_numbered else project.iteration)
         return folder.path if is_numbered else Path(output_dir or "")
 
+    @clock.checkpoint.around
     def load_state(
         self,
         input_dir: Location | None = None,
@@ -104,6 +108,7 @@ class Saving(Preparing):
             raise InvalidValueError(f"There is no folder {folder} to load a checkpoint from.")
         else:
             loading.load(run, folder, options)
+        clock.counts["loads"] += 1
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Of a sharded model all processes must ask together, and only the main one gets the weights."""
@@ -117,6 +122,7 @@ class Saving(Preparing):
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
 
+    @clock.checkpoint.around
     def save_model(
         self,
         model: nn.Module,
@@ -124,6 +130,7 @@ class Saving(Preparing):
         max_shard_size: int | str = "10GB",
         safe_serialization: bool = True,
     ) -> None:
+        clock.counts["saves"] += 1
         folder, most_bytes = _folder(save_directory, "save_model"), convert_file_size_to_int(max_shard_size)
         state = {modules.plain_name(name): each for name, each in self.get_state_dict(model).items()}
         if (

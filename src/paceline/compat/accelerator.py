@@ -31,7 +31,7 @@ from paceline.parallel import precut
 from paceline.tracking.facade import Tracking
 from paceline.tracking.profiling import profiling
 from paceline.tracking.trackers import Trackers
-from paceline.training import clipping
+from paceline.training import accounting, clipping
 from paceline.training.prepare import Preparer
 from paceline.training.unweighted import UnweightedEngine
 from paceline.zero.running import Zero
@@ -114,6 +114,8 @@ class Accelerator(Saving, Tracking):
         self.log_with = self._trackers.names
         self._forget_prepared()
         self._forget_registered()
+        # Not in the script's own project_dir, which such scripts list and upload.
+        accounting.record(self._world, self.device, self._config)
 
     def _assemble(self, handlers: dict[str, Any]) -> None:
         config, layout, zero = _handlers.configured(self.state._config, handlers), self.state._layout, None

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import groupby
 
+OUT_OF_MEMORY = "the report that memory has run out"
+"""The name of a message that answers any other."""
+
 
 class PacelineError(RuntimeError):
     """Something that Paceline cannot do as asked. The message says what, and what to do instead."""
@@ -15,6 +18,10 @@ class InvalidValueError(PacelineError, ValueError):
 
 class PeerLostError(PacelineError):
     """Another process has ended, failed or not come. Its own error, if it has one, is the cause."""
+
+
+class PeerOutOfMemoryError(PacelineError):
+    """Raised on all processes when one has run out of memory under `find_executable_batch_size`."""
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:

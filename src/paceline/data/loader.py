@@ -12,6 +12,7 @@ from weakref import WeakSet
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from paceline.config.clock import clock
 from paceline.config.errors import PacelineError, require_same
 from paceline.data import dealing, inspection
 from paceline.data.indexed import IndexedReader
@@ -189,7 +190,8 @@ class PreparedLoader(DataLoader[Any]):
 
     def _pass(self) -> Generator[Any, None, None]:
         device, streams = self._options.device, self._team.streams
-        current, dealt = self._start()
+        with clock.data:
+            current, dealt = self._start()
         is_resumed, is_complete = current.is_resumed, False
         with ExitStack() as stack:
             stack.callback(lambda: self._loops.end(current.loop, is_complete, current.is_trained))
@@ -202,7 +204,7 @@ class PreparedLoader(DataLoader[Any]):
             if is_resumed:
                 streams.awaited.discard(self.progress)
                 yield None
-            for batch, share, is_last in dealt:
+            for batch, share, is_last in clock.loading(dealt, self.original.num_workers):
                 batch = batch if device is None else nested.to_device(batch, device)
                 self.share_size = share.sizes[self._team.rank]
                 self._loops.deliver(current.loop, share, batch, is_last)

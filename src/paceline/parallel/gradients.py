@@ -6,7 +6,6 @@ and otherwise it is the same on every process. Any set of parameters may be used
 A sharded parameter is never local: FSDP sums its gradient during backward, and each process keeps a part of the sum.
 """
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -80,6 +79,7 @@ class Gradients:
         self._local: set[int] = set()
         self._common: dict[int, Tensor] = {}
         self._overlap: Overlap | None = None
+        self._interrupted: Overlap | None = None
         self._can_overlap = False
         self._planned: list[int] = []
         self._plan: list[list[int]] = []
@@ -129,18 +129,21 @@ class Gradients:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def abandon(self) -> None:
+        """Drop all gradients, and match the buckets that only some processes have sent."""
+        overlap, self._overlap, self._interrupted = self._overlap or self._interrupted, None, None
+        self._common.clear()
+        self.clear()
+        if sent := max(self.team.exchange("abandoning a step", overlap.sent if overlap else 0)):
+            (overlap or Overlap(self.team, self.parameters, self._plan)).finish(sent, set())
+
     def counts_here(self, number: int) -> bool:
         """Whether this process's `.grad` belongs in the sum. One that all have is counted on the main process."""
         return self.averages or number in self._local or number in self.sharded or self.team.rank == 0
 
-    @contextmanager
-    def loosely(self) -> Iterator[None]:
-        """Parameters that nothing else holds may be freed in this context. The others keep their numbers."""
-        references = list(map(weakref.ref, self.parameters))
-        self.parameters.clear()
-        self.checks.clear()
-        yield
-        self.parameters += (torch.empty(0) if (each := reference()) is None else each for reference in references)
+    def restore(self, parameters: list[Tensor | None]) -> None:
+        """Fill the emptied list again. Those that are not gone keep their numbers."""
+        self.parameters += (torch.empty(0) if each is None else each for each in parameters)
         self._numbers = {id(each): number for number, each in enumerate(self.parameters)}
 
     @contextmanager
@@ -180,13 +183,14 @@ class Gradients:
                 self._common[number] = parameter.grad
                 if self.team.rank > 0:
                     parameter.grad = None
+        self._interrupted = None
         if send_early and self._can_overlap:
             self._overlap = Overlap(self.team, self.parameters, self._plan)
         try:
             with self.listening(self.note_gradient):
                 yield
         except BaseException:
-            self._overlap = None
+            self._interrupted, self._overlap = self._overlap, None
             self.keep_local()
             raise
 

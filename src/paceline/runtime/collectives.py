@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.config.clock import clock
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.kinds import one_of
 from paceline.runtime.parcels import exchange_values
@@ -67,7 +68,8 @@ def reduce(team: Team, value: Any, reduction: str, scale: float, is_real: Callab
         if not real[team.rank]:
             total.fill_(_neutral(reduction, dtype))
         if team.size > 1:
-            dist.all_reduce(total, _OPS[reduction], team.group(total.device))
+            with clock.communication:
+                dist.all_reduce(total, _OPS[reduction], team.group(total.device))
         if reduction == "mean":
             total = total / sum(real)
         return total if scale == 1 else total * scale

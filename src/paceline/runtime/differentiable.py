@@ -29,13 +29,12 @@ NODE_NAME = "SumOverProcessesBackward"
 
 
 def _sum(team: Team, own: Tensor) -> Tensor:
-    """Only shared memory compares the calls itself. Elsewhere a message does, and carries a small tensor too."""
-    if team.transport(own.device) != "shm":
-        call = f"a sum of {own.dtype} {tuple(own.shape)} for BatchNorm or gather(grad=True)"
-        if own.is_cpu and 0 < own.nbytes <= _MESSAGE_BYTES:
-            parts = b"".join(team.exchange(call, own.view(-1).view(torch.uint8).numpy().tobytes()))
-            return torch.frombuffer(bytearray(parts), dtype=own.dtype).view(team.size, *own.shape).sum(0)
-        team.exchange(call, None)
+    """A message compares the calls first, and carries a small tensor too."""
+    call = f"a sum of {own.dtype} {tuple(own.shape)} for BatchNorm or gather(grad=True)"
+    if own.is_cpu and 0 < own.nbytes <= _MESSAGE_BYTES:
+        parts = b"".join(team.exchange(call, own.view(-1).view(torch.uint8).numpy().tobytes()))
+        return torch.frombuffer(bytearray(parts), dtype=own.dtype).view(team.size, *own.shape).sum(0)
+    team.exchange(call, None)
     dist.all_reduce(own, group=team.group(own.device))
     return own
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.config.clock import clock
 from paceline.config.errors import PacelineError
 from paceline.runtime.team import Team
 from paceline.tensors.elsewhere import here
@@ -83,8 +84,9 @@ def exchange_values(team: Team, call: str, compute: Callable[[], Any]) -> list[A
     payloads: list[dict[str, Tensor]] = [{} for _ in messages]
     for kind in sorted({kind for _, lengths in messages for kind in lengths}):
         lengths = [lengths.get(kind, 0) for _, lengths in messages]
-        for payload, received in zip(payloads, _transfer(team, kind, lengths, packer), strict=True):
-            payload[kind] = received
+        with clock.communication:
+            for payload, received in zip(payloads, _transfer(team, kind, lengths, packer), strict=True):
+                payload[kind] = received
     return [
         own if rank == team.rank else unpack(skeleton, payloads[rank]) for rank, (skeleton, _) in enumerate(messages)
     ]

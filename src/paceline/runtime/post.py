@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.config.clock import clock
 from paceline.runtime import parcels
 from paceline.runtime.team import CPU, Team
 
@@ -71,7 +72,8 @@ class Post:
 
     def _take(self, rank: int) -> Any:
         (work, message), peer = self._posted.pop(rank), self._team.members[rank]
-        work.wait()
+        with clock.waiting:
+            work.wait()
         length, start = _LENGTHS.unpack_from(message.numpy().data)
         if length > len(message):
             dist.recv(rest := message.new_empty(length - len(message)), peer, self._group)

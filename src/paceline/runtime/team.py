@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from paceline.config.errors import PacelineError, require_same
+from paceline.config.clock import clock
+from paceline.config.errors import OUT_OF_MEMORY, PacelineError, PeerOutOfMemoryError, name_processes, require_same
 from paceline.config.sites import call_site
 from paceline.runtime.messages import all_gather_bytes
 from paceline.runtime.stopping import StopSignals
@@ -59,8 +60,11 @@ class Team(ABC):
         except PacelineError as error:
             own = (call, None, str(error))
         group = self.group(CPU) if group is None else group
-        received = all_gather_bytes(group, call, pickle.dumps(own))
+        with clock.waiting:
+            received = all_gather_bytes(group, call, pickle.dumps(own))
         messages = [own if rank == self.rank else pickle.loads(data) for rank, data in enumerate(received)]
+        if short := [rank for rank, each in zip(self.members, messages, strict=True) if each[0] == OUT_OF_MEMORY]:
+            raise PeerOutOfMemoryError(f"{name_processes(short).capitalize()} ran out of memory.")
         if any(message[0] != call for message in messages):
             sides = all_gather_bytes(group, "comparing call sites", pickle.dumps(f"{call} at {call_site()}"))
             advice = "Every process must make the same calls in the same order. Look for a branch that only some take."
@@ -70,6 +74,10 @@ class Team(ABC):
             rank, refusal = next(iter(refusals.items()))
             raise PacelineError(refusal if len(refusals) == self.size else f"On process {rank}: {refusal}")
         return [message[1] for message in messages]
+
+    def call_off(self) -> None:
+        """Answer whichever exchange the others come to next, so that all raise `PeerOutOfMemoryError`."""
+        self.exchange(OUT_OF_MEMORY, None)
 
     def share_randomness(self, call: str) -> None:
         """Give all processes of the job the main one's shared stream."""

@@ -2,15 +2,18 @@
 
 import atexit
 import gc
+import itertools
 import operator
 import os
+import re
 import secrets
 import socket
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
-from datetime import timedelta
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -37,8 +40,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=gc.freeze)
 
 
+class Retrier(Protocol):
+    """What must start afresh after memory has run out."""
+
+    def abandon_step(self) -> None: ...
+
+    def release(self, team: Team) -> None: ...
+
+
 class World(Team):
     """The processes of a job, as one of them sees it."""
+
+    START = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
 
     def __init__(self, placement: Placement, device: torch.device, config: Config) -> None:
         self.placement = placement
@@ -58,6 +71,13 @@ class World(Team):
                 self._start_default_group(device if can_communicate(device) else CPU)
             self.group(CPU)
         self._default = dist.group.WORLD
+        self.start = self.exchange("Accelerator()", f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}")[0]
+        """What tells this start of the job from others."""
+        self.retriers: WeakValueDictionary[int, Retrier] = WeakValueDictionary()
+        self._retrier_numbers = itertools.count()
+
+    def add_retrier(self, retrier: Retrier) -> None:
+        self.retriers[next(self._retrier_numbers)] = retrier
 
     @property
     def whole(self) -> Team:

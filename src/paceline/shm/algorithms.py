@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from paceline.shm.channel import Channel
+from paceline.shm.channel import Channel, of_message
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -75,7 +75,7 @@ def broadcast(channel: Channel, call: bytes, tensor: Tensor, root: int) -> None:
 
 def all_gather_bytes(channel: Channel, call: bytes, data: bytes) -> list[bytes]:
     """Each round carries how much a process has left to send, and as much of that as fits."""
-    room = channel.slot_bytes - 8
+    room, call = channel.slot_bytes - 8, of_message(call)
     received: list[list[bytes]] = [[] for _ in range(channel.size)]
     rest = memoryview(data)
     while True:

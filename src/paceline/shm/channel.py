@@ -17,7 +17,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from paceline.config.errors import PacelineError, PeerLostError, disagreement, name_processes
+from paceline.config.clock import clock
+from paceline.config.errors import OUT_OF_MEMORY, PacelineError, PeerLostError, disagreement, name_processes
 from paceline.config.sites import call_site
 from paceline.shm import semaphore
 from paceline.shm.segment import Segment
@@ -28,6 +29,7 @@ _FAILURE_BYTES = 4096
 _PROGRESS = struct.Struct("q56x")  # a cache line for each process
 _NAP_SECONDS = 0.05
 _PAGE = 4096
+_MESSAGE = b"\t"
 
 
 def _slot_bytes(size: int) -> int:
@@ -53,9 +55,23 @@ def segment_bytes(size: int) -> int:
 def label(call: str) -> bytes:
     """The fixed-width description of a call that every process compares with its own."""
     text = call.encode()
-    if len(text) > _CALL_BYTES:
+    if len(text) >= _CALL_BYTES:
         text = text[: _CALL_BYTES - 16] + b"... #%08x" % zlib.crc32(text)
     return text.ljust(_CALL_BYTES)
+
+
+def of_message(call: bytes) -> bytes:
+    """The label of a call whose slots hold bytes with their length, and so can be read whatever was expected."""
+    return call[:-1] + _MESSAGE
+
+
+def _each_call(made: bytes) -> list[bytes]:
+    return [made[at : at + _CALL_BYTES] for at in range(0, len(made), _CALL_BYTES)]
+
+
+def _is_called_off(made: bytes) -> bool:
+    calls = _each_call(made)
+    return of_message(label(OUT_OF_MEMORY)) in calls and all(call.endswith(_MESSAGE) for call in calls)
 
 
 def _text(padded: bytes | memoryview) -> str:
@@ -115,9 +131,10 @@ class Channel:
         _PROGRESS.pack_into(memory, self._progress + self.rank * _PROGRESS.size, self._round)
         for _ in peers:
             if not own.take_soon():
-                self._sleep_on(own, call)
+                with clock.waiting:
+                    self._sleep_on(own, call)
         made = memory[calls : calls + self.size * _CALL_BYTES]
-        if made != call * self.size:
+        if made != call * self.size and not _is_called_off(made):
             raise self._mismatch(made)
 
     def fail(self, error: BaseException) -> None:
@@ -138,7 +155,7 @@ class Channel:
         site = (self.site or call_site()).encode(errors="replace")
         slots[self.rank][:_SITE_BYTES] = site[:_SITE_BYTES].ljust(_SITE_BYTES)
         self.meet(label("comparing call sites"))
-        calls = (made[at : at + _CALL_BYTES] for at in range(0, len(made), _CALL_BYTES))
+        calls = _each_call(made)
         sides = (f"{_text(call)} at {_text(slot[:_SITE_BYTES])}" for call, slot in zip(calls, slots, strict=True))
         return disagreement(
             "a collective call",

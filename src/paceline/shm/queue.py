@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.config.clock import clock
 from paceline.config.errors import PacelineError
 from paceline.config.sites import call_site
 from paceline.shm.channel import Channel
@@ -26,7 +27,8 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._running is not None:
             try:
-                self._running.result(timeout.total_seconds() if timeout else None)
+                with clock.communication:
+                    self._running.result(timeout.total_seconds() if timeout else None)
             except TimeoutError:
                 raise PacelineError(f"The collective did not finish within {timeout}.") from None
         return True
@@ -66,7 +68,8 @@ class Queue:
         if self._latest is not None:
             futures.wait([self._latest])
             self._latest = None
-        return self._run(collective, arguments)
+        with clock.communication:
+            return self._run(collective, arguments)
 
     def start(self, outputs: list[Tensor], collective: Callable[..., None], *arguments: Any) -> Work:
         self._latest = self._thread.submit(self._run_in_background, collective, arguments, call_site())

@@ -17,6 +17,7 @@ from paceline.checkpoint.reading import opened
 from paceline.checkpoint.series import Series
 from paceline.checkpoint.storage import Folder, failing_as, folder_at
 from paceline.config import kinds
+from paceline.config.clock import clock
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
 from paceline.runtime import stateful
@@ -53,8 +54,10 @@ class Checkpoints:
         if failure := background_of(self._world).settle(self._world, call):
             raise failure
 
+    @clock.checkpoint.around
     @without_collections()
     def save(self, path: object, blocking: bool) -> str | PendingSave:
+        clock.counts["saves"] += 1
         world, background = self._world, background_of(self._world)
         earlier_failure = background.settle(world, "save_state")
         target = self._agreed_target("save_state", path, f"blocking={bool(blocking)}")
@@ -71,6 +74,7 @@ class Checkpoints:
             if earlier_failure:  # only now, so that an old failure does not cost this checkpoint too
                 raise earlier_failure
 
+    @clock.checkpoint.around
     @without_collections()
     def load(self, path: object, skip: Iterable[str]) -> str | None:
         self.wait("load_state")
@@ -96,6 +100,7 @@ class Checkpoints:
             raise DamageError(f"{' '.join(faults)} There is no older one.")
         return None
 
+    @clock.checkpoint.around
     def save_model(self, model: nn.Module, path: object, max_shard_size: object) -> None:
         def check() -> tuple[Folder, int]:
             if not isinstance(model, nn.Module):
@@ -109,6 +114,7 @@ class Checkpoints:
                     named = {modules.plain_name(name): value for name, value in state.items()}
                     export.write_model(getattr(model, "_orig_mod", model), named, folder, most_bytes)
 
+        clock.counts["saves"] += 1
         self._world.exchange_result("save_model", lambda: bool(check()))
         state = whole_state(self._run.engine.layout, model, "save_model", keeps=self._world.rank == 0)
         self._world.exchange_result("save_model", write)
@@ -121,6 +127,7 @@ class Checkpoints:
             restore = Restore(self._run, saved, skip)
             restore.perform(str(folder))
         self._preparer.missed = restore.missed
+        clock.counts["loads"] += 1
         self._world.exchange("load_state", None)
         return folder.location
 

@@ -1,9 +1,26 @@
-"""The methods for trackers that both Accelerators have."""
+"""The methods for watching a run that both Accelerators have."""
 
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import torch
+
+from paceline.tracking.profiling import choose_folder, profiling
 from paceline.tracking.trackers import Trackers
+
+if TYPE_CHECKING:
+    from paceline.tracking.progress import Progress
+
+T = TypeVar("T")
+
+
+class _InJob(Protocol):
+    @property
+    def process_index(self) -> int: ...
+    @property
+    def project_dir(self) -> Any: ...
 
 
 class Tracking:
@@ -29,3 +46,17 @@ class Tracking:
     def get_tracker(self, name: str, unwrap: bool = False) -> Any:
         """With `unwrap`, the client's own object. On other processes, one that does nothing."""
         return self._trackers.get(name, unwrap)
+
+    def progress(
+        self: _InJob, loader: Iterable[T], description: str | None = None, *, every: float = 10.0
+    ) -> "Progress[T]":
+        """The loader's batches, with one bar for the job. Without a terminal, a line each `every` seconds."""
+        from paceline.tracking.progress import Progress  # other scripts need not import tqdm
+
+        return Progress(loader, description, every, is_shown=self.process_index == 0)
+
+    def profile(
+        self: _InJob, folder: str | os.PathLike[str] | None = None, **options: Any
+    ) -> AbstractContextManager[torch.profiler.profile]:
+        """`torch.profiler.profile(**options)`, with each process's trace in `folder` or `<project_dir>/profiles`."""
+        return profiling(self.process_index, choose_folder(folder, self.project_dir), **options)

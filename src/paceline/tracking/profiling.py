@@ -1,6 +1,8 @@
 """torch's profiler, with a trace for each process."""
 
+import inspect
 import itertools
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,21 +10,60 @@ from typing import Any
 
 import torch
 
+from paceline.config import kinds
+from paceline.config.errors import PacelineError, suggest
+
+
+def choose_folder(folder: object, project_dir: str | None) -> str:
+    if folder is not None:
+        return str(kinds.LOCATION.read(folder, "The folder for profile"))
+    return "profiles" if project_dir is None else f"{project_dir.rstrip('/')}/profiles"
+
 
 @contextmanager
 def profiling(
     rank: int, folder: str | Path | None, on_trace_ready: Callable[[Any], None] | None = None, **options: Any
 ) -> Iterator[torch.profiler.profile]:
     """Writes `profile_<rank>.json`, and for each later cycle of a schedule `profile_<rank>_<cycle>.json`."""
-    cycles = itertools.count()
+    known = inspect.signature(torch.profiler.profile).parameters
+    for name in options.keys() - known.keys():
+        raise PacelineError(f"{name} is not an option of torch.profiler.profile.{suggest(name, known)}")
+    cycles, store = itertools.count(), None if folder is None else _open(str(folder))
 
     def export(profiler: torch.profiler.profile) -> None:
-        if folder is not None:
+        if store is not None:
             cycle = next(cycles)
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            profiler.export_chrome_trace(str(Path(folder, f"profile_{rank}{f'_{cycle}' * bool(cycle)}.json")))
+            # torch writes only to a local path, and says nothing when it cannot.
+            with tempfile.TemporaryDirectory() as scratch:
+                trace = Path(scratch, f"profile_{rank}{f'_{cycle}' * bool(cycle)}.json")
+                profiler.export_chrome_trace(str(trace))
+                store(trace)
         if on_trace_ready:
             on_trace_ready(profiler)
 
     with torch.profiler.profile(on_trace_ready=export, **options) as profiler:
         yield profiler
+
+
+def _open(folder: str) -> Callable[[Path], None]:
+    """Returns what copies a file into the folder."""
+    import fsspec
+
+    with _writing_in(folder):
+        system, path = fsspec.url_to_fs(folder)
+        if not system.async_impl:  # where it would make a mistyped bucket
+            system.makedirs(path, exist_ok=True)
+
+    def store(file: Path) -> None:
+        with _writing_in(folder):
+            system.put_file(str(file), f"{path}/{file.name}")
+
+    return store
+
+
+@contextmanager
+def _writing_in(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each store's client has error types of its own
+        raise PacelineError(f"Cannot write a profile in {folder}: {type(error).__name__}: {error}") from error

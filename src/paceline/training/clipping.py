@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import internals
+from paceline.config.clock import clock
 from paceline.config.errors import PacelineError
 from paceline.runtime.parcels import exchange_values
 from paceline.tensors import sharded
@@ -18,6 +19,7 @@ from paceline.training.engine import Engine
 _DOT_LENGTH = 2**22  # a dot product adds up in fp32, so its error grows with its length
 
 
+@clock.optimizer.around
 def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float) -> Tensor:
     final = _with_final_gradients(engine, "clip_grad_norm_", parameters, max_norm)
     if final and engine.zero and engine.zero_window:
@@ -30,6 +32,7 @@ def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float
     return norm
 
 
+@clock.optimizer.around
 def clip_value(engine: Engine, parameters: Any, limit: float) -> None:
     if engine.zero:
         raise PacelineError("DeepSpeed clips only by the norm. Use clip_grad_norm_.")

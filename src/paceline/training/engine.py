@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.config import internals
+from paceline.config.clock import clock
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
 from paceline.data.loops import Loops
@@ -83,6 +84,12 @@ class Engine:
             raise PacelineError("LocalSGD cannot begin or end in the middle of an accumulation window.")
         self.is_local, self.audit.is_on = is_local, not is_local
         self.gradients.clear()  # those left over were weighted for the other way of stepping
+
+    def abandon_step(self) -> None:
+        """Leave the window that a failure has interrupted, wherever in it each process was."""
+        self.gradients.abandon()
+        self.ledger.reset()
+        self.window.position, self.window.is_closing, self.has_put_off_sum = 0, True, False
 
     def reunite(self, with_optimizers: bool = True) -> None:
         """Make the copies of the model equal, if they have been stepping on their own."""
@@ -262,7 +269,8 @@ class Engine:
             if self.is_local:
                 gradients.keep_local()
             else:
-                gradients.sum(list(reports))
+                with clock.communication:
+                    gradients.sum(list(reports))
             buffers.equalise(list(moved))
             advice = "Pass the scheduler to prepare, and base any change of rate on accelerator.mean(value)."
             require_same("the learning rates", rates, advice)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.config import internals
+from paceline.config.clock import clock
 from paceline.config.errors import PacelineError
 from paceline.data.loops import Loop
 from paceline.training.clipping import total_norm
@@ -42,12 +43,18 @@ class Stepper:
         return (self.was_skipped or not window.is_closing) and (not loops or any(loop.is_open for loop in loops))
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        engine, optimizer = self.engine, self._optimizer
-        parameters = parameters_of(optimizer)
         if args and callable(args[0]):
             args = (self._with_global_loss(args[0]), *args[1:])
         elif kwargs.get("closure") is not None:
             kwargs["closure"] = self._with_global_loss(kwargs["closure"])
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        clock.counts["steps"] += self.engine.window.is_closing and self._optimizer in self.engine.optimizers[:1]
+        with nullcontext() if has_closure else clock.optimizer:
+            return self._step(has_closure, args, kwargs)
+
+    def _step(self, has_closure: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        engine, optimizer = self.engine, self._optimizer
+        parameters = parameters_of(optimizer)
         self.was_skipped = False
         engine.note_training()
         if not engine.window.is_closing:
@@ -69,7 +76,6 @@ class Stepper:
             engine.scaler.update(self.was_skipped)
             if self.was_skipped:
                 return None
-        has_closure = any(map(callable, (*args, *kwargs.values())))
         is_local = engine.gradients.sharded and not has_closure
         with on_local_parts(optimizer) if is_local else nullcontext(), self._conditions(has_closure):
             result = self._plain_step(*args, **kwargs)

@@ -89,18 +89,28 @@ class Preparer:
         for part in callable_parts(model):
             PreparedForward(part, self._context, self.precision, streams)
 
-    def release(self) -> None:
-        """Let go of whatever the script no longer has. The rest goes on as it was."""
+    def abandon_step(self) -> None:
+        self._engine.abandon_step()
+
+    def release(self, team: Team) -> None:
+        """Let go of whatever the script no longer has, on any process of `team`. The rest goes on as it was."""
         engine = self._engine
-        held: list[list[Any]] = [self.models, engine.optimizers, self.schedulers]
+        held: list[list[Any]] = [self.models, engine.optimizers, self.schedulers, engine.gradients.parameters]
         references = [list(map(weakref.ref, each)) for each in held]
         for each in held:
             each.clear()
         engine.leftovers = Leftovers()
-        with engine.gradients.loosely():
-            gc.collect()
-        for each, weak in zip(held, references, strict=True):
-            each += (alive for reference in weak if (alive := reference()) is not None)
+        engine.gradients.checks.clear()
+        gc.collect()
+        own = {(kind, at) for kind, weak in enumerate(references) for at, each in enumerate(weak) if each() is None}
+        gone = own.union(*team.exchange("letting go of a model", own))
+        *others, parameters = (
+            [None if (kind, at) in gone else each() for at, each in enumerate(weak)]
+            for kind, weak in enumerate(references)
+        )
+        for each, kept in zip(held, others, strict=False):
+            each += (alive for alive in kept if alive is not None)
+        engine.gradients.restore(parameters)
         if engine.zero:
             engine.zero.is_released = True
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from paceline.config.clock import clock
 from paceline.data import inspection
 from paceline.data.dealing import Dealt
 from paceline.data.loops import Loop, Loops
@@ -72,10 +73,10 @@ class LoaderInTurn(DataLoader[Any]):
         skipped = self.skip_batches or (order.loaded_position if self.resumes_itself else 0)
         loop = self._loop = loops.begin(self)
         try:
-            with order.starting(self._agreeing, skipped) as record:
+            with clock.data, order.starting(self._agreeing, skipped) as record:
                 dealt = self._deal(skipped, record, loop)
                 next(dealt)
-            for batch, share, is_last in dealt:
+            for batch, share, is_last in clock.loading(dealt, self.num_workers):
                 batch = batch if device is None else nested.to_device(batch, device)
                 loops.deliver(loop, share, batch, is_last)
                 record["position"] += 1

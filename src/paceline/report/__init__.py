@@ -1,0 +1,1 @@
+"""Reading what a run has written, judging it, and showing it. Nothing here imports torch."""
