@@ -19,7 +19,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-dropin/has-dropin .venv-peer/has-accelerate
+bench: .venv-dropin/has-dropin .venv-peer/has-others
 	$(BIN)/python benchmarks/run.py --peer .venv-peer/bin/python $(ARGS)
 
 exits: .venv/has-examples
@@ -43,6 +43,10 @@ endef
 .venv-peer/has-accelerate: constraints.txt | .venv/has-dev
 	$(on_top)
 	$(@D)/bin/python $(INSTALL) accelerate diffusers peft trl
+	touch $@
+
+.venv-peer/has-others: .venv-peer/has-accelerate
+	$(@D)/bin/python $(INSTALL) lightning-fabric mpi4py
 	touch $@
 
 .venv-dropin/has-dropin: constraints.txt dropin/pyproject.toml dropin/accelerate/__init__.py | .venv/has-dev

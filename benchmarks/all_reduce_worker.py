@@ -1,6 +1,6 @@
-"""One process of the all-reduce benchmark: `torch.distributed.all_reduce` on Paceline's group and on gloo.
+"""One process of the all-reduce benchmark: `torch.distributed` on Paceline's group and on gloo, or Open MPI.
 
-Usage: all_reduce_worker.py ROUNDS RESULT_FILE
+Usage: all_reduce_worker.py {torch,mpi} RESULT_FILE
 """
 
 import json
@@ -13,40 +13,46 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from paceline import Accelerator
-
 SIZES = [4, 2**12, 2**16, 2**20, 2**22, 2**24, 2**26]
 
 
-def median_microseconds(call, repeats):
-    call()
-    dist.barrier()
+def in_torch():
+    from paceline import Accelerator
+
+    # Untuned, so that gloo's threads are not pinned to the core of the process that waits for them.
+    accelerator = Accelerator(cpu=True, transport="shm", tune=False)
+    groups = {"shm": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
+    binders = {name: partial(partial, dist.all_reduce, group=group) for name, group in groups.items()}
+    return accelerator, accelerator.process_index, accelerator.num_processes, binders
+
+
+def in_mpi():
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    return world, world.rank, world.size, {"mpi": lambda x: partial(world.Allreduce, MPI.IN_PLACE, x.numpy())}
+
+
+def median_microseconds(call, size):
     times = []
-    for _ in range(repeats):
+    for _ in range(min(max(2**29 // size, 10), 1000)):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e6
 
 
-def main(rounds, result_file):
-    # Untuned, so that gloo's threads are not pinned to the core of the process that waits for them.
-    accelerator = Accelerator(cpu=True, transport="shm", tune=False)
-    groups = {"shm": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
-    results = {}
+def main(library, result_file):
+    _job, rank, processes, binders = in_torch() if library == "torch" else in_mpi()
+    results = {name: {} for name in (*binders, "copy")}
     for size in SIZES:
-        for group in groups.values():
-            tensor = torch.full((size // 4,), accelerator.process_index + 1.0)
-            dist.all_reduce(tensor, group=group)
-            assert (tensor == sum(range(accelerator.num_processes + 1))).all()
-        tensor.zero_()
-        calls = {name: partial(dist.all_reduce, tensor, group=group) for name, group in groups.items()}
-        calls["copy"] = partial(tensor.clone().copy_, tensor)
-        repeats = min(max(2**28 // size, 10), 300)
-        results[size] = [
-            {name: median_microseconds(call, repeats) for name, call in calls.items()} for _ in range(int(rounds))
-        ]
-    if accelerator.is_main_process:
+        for name, bind in binders.items():
+            (call := bind(tensor := torch.full((size // 4,), rank + 1.0)))()
+            assert (tensor == sum(range(processes + 1))).all()
+            tensor.zero_()
+            results[name][size] = median_microseconds(call, size)
+        results["copy"][size] = median_microseconds(partial(tensor.clone().copy_, tensor), size)
+    if rank == 0:
         Path(result_file).write_text(json.dumps(results))
 
 

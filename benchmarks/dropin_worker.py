@@ -28,7 +28,7 @@ class Clock(TrainerCallback):
 
 
 def train(name, folder, with_lora=False):
-    build, share, _ = WORKLOADS[name]
+    build, share, *_ = WORKLOADS[name]
     options = {"use_cpu": True, "report_to": [], "save_strategy": "no", "logging_steps": 1, "num_train_epochs": 1}
     arguments = TrainingArguments(folder, per_device_train_batch_size=share, **options)
     transformers.set_seed(0)

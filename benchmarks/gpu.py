@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from run import spread
+from jobs import spread
 
 WORKER = Path(__file__).with_name("gpu_worker.py")
 STEPS = ["mlp", "small_transformer", "resnet50", "llama", "llama_fp8"]

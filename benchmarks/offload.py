@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
+from jobs import spread
 from offload_worker import write_large
 
 WORKER = Path(__file__).with_name("offload_worker.py")
@@ -35,7 +36,7 @@ def run(options, name, library, folder, *rest, before=None):
     return None if job.returncode else json.loads(result.read_text())
 
 
-def bench_decoding(options, spread):
+def bench_decoding(options):
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         rounds = [{each: run(options, "decode", each, Path(folder)) for each in WAYS} for _ in range(options.rounds)]
     if len({str(each["output"]) for sides in rounds for each in sides.values()}) > 1:
@@ -50,7 +51,7 @@ def bench_decoding(options, spread):
         print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
-def bench_large(options, spread):
+def bench_large(options):
     print("| Limit | Library | Load | Streamed | A cold pass | Reading that | Ratio | Peak gained | Whole process |")
     print("|---|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=options.folder) as name, container() as enter:

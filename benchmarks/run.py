@@ -2,23 +2,20 @@
 
 import argparse
 import itertools
-import json
 import math
-import os
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
+from interface_worker import CALLS
+from interfaces import bench_interfaces, bench_watching
+from jobs import dropin_launcher, run_job, spread, torchrun
 from layout_worker import LAYOUTS, LLAMAS
 from offload import bench_decoding, bench_large
 from start import bench_start
+from steps import CASES, PEERS, bench_cases, bench_steps
 from workloads import STATES, WORKLOADS
 
-from paceline.runtime.cores import usable_core_count
-
-HERE = Path(__file__).parent
 # title, Accelerate's figure, Paceline's figure, the limit
 CHECKPOINT_ROWS = [
     ("Pause for a background save", "save", "pause", "plain_copy"),
@@ -36,63 +33,20 @@ DROPIN_ROWS = [
 ]
 
 
-def run_job(launcher, script, *arguments, processes):
-    threads = str(max(usable_core_count() // processes, 1))
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
-        job = subprocess.run(
-            [*launcher, str(processes), HERE / script, *arguments, result],
-            env=os.environ | {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo"},
-            capture_output=True,
-            text=True,
-        )
-        if not result.exists():  # a job that wrote its result and then aborted at exit still counts
-            sys.exit(f"{script} {' '.join(arguments)} failed:\n{job.stderr}")
-        return json.loads(result.read_text())
-
-
-def spread(ratios):
-    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def torchrun(options):
-    return [options.peer, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
-
-
-def bench_steps(options, paceline):
-    launchers = {"accelerate": torchrun(options), "paceline": paceline, "compute": paceline}
-    print("| Model | Accelerate | Paceline | Speed-up | Compute alone | Accelerate's memory | Paceline's memory |")
-    print("|---|---|---|---|---|---|---|")
-    speed_ups = []
-    for name in options.models:
-        runs = {library: [] for library in launchers}
-        for _ in range(options.rounds):
-            for library, launcher in launchers.items():
-                runs[library].append(run_job(launcher, "step_worker.py", library, name, processes=options.processes))
-        pairs = list(zip(runs["accelerate"], runs["paceline"], strict=True))
-        for theirs, ours in pairs:
-            losses = zip(theirs["losses"], ours["losses"], strict=True)
-            same_setup = all(theirs[key] == ours[key] for key in ("processes", "threads"))
-            if not same_setup or not all(math.isclose(*pair, rel_tol=1e-3) for pair in losses):
-                sys.exit(f"The libraries did not train {name} alike:\n{theirs}\n{ours}")
-        speed_ups.append([theirs["ms"] / ours["ms"] for theirs, ours in pairs])
-        ms, peak = ({key: median(run[of] for run in runs[key]) for key in runs} for of in ("ms", "peak_mib"))
-        print(
-            f"| {name} | {ms['accelerate']:.4g} ms | {ms['paceline']:.4g} ms | {spread(speed_ups[-1])} "
-            f"| {ms['compute']:.4g} ms | {peak['accelerate']:.0f} MiB "
-            f"| {peak['paceline']:.0f} MiB ({peak['paceline'] / peak['accelerate'] - 1:+.0%}) |",
-            flush=True,
-        )
-    print(f"| Geometric mean | | | {spread(list(map(geometric_mean, zip(*speed_ups, strict=True))))} | | | |\n")
-
-
 def bench_all_reduce(options, paceline):
-    results = run_job(paceline, "all_reduce_worker.py", str(options.rounds), processes=options.processes)
-    print("| Bytes | gloo | Paceline | Speed-up | One memory copy |\n|---|---|---|---|---|")
-    for size, rounds in results.items():
-        gloo, shm, copy = (median(each[name] for each in rounds) for name in ("gloo", "shm", "copy"))
-        ratios = [each["gloo"] / each["shm"] for each in rounds]
-        print(f"| {int(size):,} | {gloo:,.0f} µs | {shm:,.0f} µs | {spread(ratios)} | {copy:,.1f} µs |")
+    mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--mca", "btl", "self,vader", "-n"]
+    rounds = [
+        run_job(paceline, "all_reduce_worker.py", "torch", processes=options.processes)
+        | run_job(mpirun, "all_reduce_worker.py", "mpi", processes=options.processes, python=options.peer)
+        for _ in range(options.rounds)
+    ]
+    print("| Bytes | Paceline | gloo | Speed-up | Open MPI | Speed-up | One memory copy |\n" + "|---" * 7 + "|")
+    for size in rounds[0]["shm"]:
+        cells = {name: f"{median(each[name][size] for each in rounds):,.1f} µs" for name in rounds[0]}
+        gloo, mpi = (spread([each[peer][size] / each["shm"][size] for each in rounds]) for peer in ("gloo", "mpi"))
+        print(
+            f"| {int(size):,} | {cells['shm']} | {cells['gloo']} | {gloo} | {cells['mpi']} | {mpi} | {cells['copy']} |"
+        )
 
 
 def bench_layouts(options, paceline):
@@ -123,7 +77,7 @@ def bench_layouts(options, paceline):
 
 
 def bench_dropin(options, _):
-    launchers = torchrun(options), [Path(options.dropin).with_name("accelerate"), "launch", "--cpu", "--num_processes"]
+    launchers = torchrun(options), dropin_launcher(options)
     print(
         "| Script | Accelerate | Drop-in | Speed-up | Speed-up of the whole | Accelerate's memory | Drop-in's memory |"
     )
@@ -189,15 +143,24 @@ def main():
     parser.add_argument("--dropin", default=".venv-dropin/bin/python", help="and of one that has the drop-in")
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[1:])
+    parser.add_argument("--calls", nargs="+", choices=CALLS, default=list(CALLS))
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
     parser.add_argument("--folder", default=".", help="a folder on the disk that checkpoints are timed on")
-    benches = {"step": bench_steps, "all_reduce": bench_all_reduce, "checkpoint": bench_checkpoints}
-    benches |= {"layouts": bench_layouts, "dropin": bench_dropin}
-    benches["start"] = lambda options, _: bench_start(options, torchrun(options), spread)
-    benches["decoding"] = lambda options, _: bench_decoding(options, spread)
-    benches["large"] = lambda options, _: bench_large(options, spread)
+    benches = {
+        "step": bench_steps,
+        "cases": bench_cases,
+        "all_reduce": bench_all_reduce,
+        "checkpoint": bench_checkpoints,
+    }
+    benches |= {"layouts": bench_layouts, "dropin": bench_dropin, "interfaces": bench_interfaces}
+    benches["watching"] = bench_watching
+    benches["start"] = lambda options, _: bench_start(options)
+    benches["decoding"] = lambda options, _: bench_decoding(options)
+    benches["large"] = lambda options, _: bench_large(options)
     parser.add_argument("--only", choices=benches)
     options = parser.parse_args()
     paceline = [sys.executable, "-m", "paceline", "launch", "-n"]

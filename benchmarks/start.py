@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from jobs import spread, torchrun
+
 # Accelerate's batch is for each process. Either way the step sees the same samples.
 SCRIPT = """
 import torch
@@ -33,7 +35,7 @@ def timed(command):
     return time.perf_counter() - began, output
 
 
-def bench_start(options, torchrun, spread):
+def bench_start(options):
     paceline, accelerate = Path(sys.executable).with_name("paceline"), Path(options.peer).with_name("accelerate")
     count = str(options.processes)
     with tempfile.TemporaryDirectory() as folder:
@@ -41,9 +43,9 @@ def bench_start(options, torchrun, spread):
         for script, library in ((ours, "paceline"), (theirs, "accelerate")):
             script.write_text(SCRIPT.format(library=library, processes=count))
         rows = {
-            "Start, one step, exit": ([*torchrun, count, theirs], [paceline, "launch", "-n", count, ours]),
+            "Start, one step, exit": ([*torchrun(options), count, theirs], [paceline, "launch", "-n", count, ours]),
             "The same with `--no-fork`": (
-                [*torchrun, count, theirs],
+                [*torchrun(options), count, theirs],
                 [paceline, "launch", "-n", count, "--no-fork", ours],
             ),
             "`launch --help`": ([accelerate, "launch", "--help"], [paceline, "launch", "--help"]),

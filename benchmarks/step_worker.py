@@ -1,67 +1,70 @@
-"""One process of the step benchmark. Both libraries run this loop, each with its defaults.
+"""One process of the training benchmark.
 
-Usage: step_worker.py {paceline,accelerate,compute} WORKLOAD RESULT_FILE
+Usage: step_worker.py LIBRARY WORKLOAD CASE RESULT_FILE
 """
 
+import itertools
 import json
 import resource
-import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
+import torch.distributed as dist
+from steps import CASES
 from torch.utils.data import DataLoader, TensorDataset
+from trainers import TRAINERS
 from workloads import WORKLOADS
 
-CHECKED_STEPS, WARM_UP_STEPS = 4, 2
+CHECKED_STEPS, WARM_UP_STEPS, EPOCHS = 3, 2, 2
 
 
-def main(library, name, result_file):
-    build, share, timed_steps = WORKLOADS[name]
-    if library == "accelerate":
-        from accelerate import Accelerator
-    else:
-        from paceline import Accelerator
-    accelerator = Accelerator(cpu=True)
-    global_batch = share * accelerator.num_processes
-
+def main(library, name, case_name, result_file):
+    plan, case = WORKLOADS[name], CASES[case_name]
+    batch, timed_steps = 2 * plan.share * case.scale, max(plan.steps // case.scale // case.accumulation, 3)
     torch.manual_seed(0)
-    model, inputs, targets, loss_of = build(global_batch * (CHECKED_STEPS + WARM_UP_STEPS + timed_steps))
-    # Accelerate's batch size is for each process. Either way a step sees the same samples.
-    loader = DataLoader(TensorDataset(inputs, targets), share if library == "accelerate" else global_batch)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    steps = CHECKED_STEPS + WARM_UP_STEPS + timed_steps
+    model, inputs, targets, loss_of = plan.build(batch * case.accumulation * steps)
+    data, trained = TensorDataset(inputs, targets), [each for each in model.parameters() if each.requires_grad]
+    options = {"shuffle": True, "num_workers": 1} if case.times_epochs else {}
+    model, loader, train = TRAINERS[library](
+        model, partial(plan.optimizer, trained), lambda parts: DataLoader(data, batch // parts, **options), case
+    )
 
-    model.eval()  # without dropout at first, so that the libraries' losses can be compared
-    losses, times = [], []
-    for step, (x, y) in enumerate(loader):
-        if step == CHECKED_STEPS:
-            model.train()
-        loss = loss_of(model, x, y)
-        if library == "compute":
-            torch.autograd.grad(loss, list(model.parameters()))
-        else:
-            accelerator.backward(loss)
-            accelerator.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-        if step < CHECKED_STEPS:
-            losses.append(accelerator.reduce(loss.detach(), "mean").item())
-        times.append(time.perf_counter())
+    def run(batches):
+        """Each step's last loss, and the time at its end."""
+        for number, (x, y) in enumerate(batches, 1):
+            loss = train(partial(loss_of, model, x, y), is_last := number % case.accumulation == 0)
+            if is_last:
+                yield loss.detach(), time.perf_counter()
 
-    steps = [end - start for start, end in zip(times[-timed_steps - 1 : -1], times[-timed_steps:], strict=True)]
-    peak = accelerator.reduce(torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024), "sum")
-    if accelerator.is_main_process:
-        result = {
-            "ms": statistics.median(steps) * 1e3,
-            "peak_mib": peak.item(),
-            "losses": losses,
-            "processes": accelerator.num_processes,
-            "threads": torch.get_num_threads(),
-        }
-        Path(result_file).write_text(json.dumps(result))
-    accelerator.end_training()
+    if case.times_epochs:  # each library shuffles in its own way, so there are no losses to compare
+        began, losses = time.perf_counter(), []
+        ends = [end for _ in range(EPOCHS) for _, end in run(loader)]
+        result = {"ms": (ends[-1] - began) / len(ends) * 1e3}
+    else:
+        loop = run(loader)
+        model.eval()  # without dropout at first, so that the libraries' losses can be compared
+        losses = [loss.item() for loss, _ in itertools.islice(loop, CHECKED_STEPS)]
+        model.train()
+        ends = [end for _, end in loop][-timed_steps - 1 :]
+        result = {"ms": median(end - start for start, end in itertools.pairwise(ends)) * 1e3}
+    totals = torch.tensor([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, *losses])
+    if library == "paceline":
+        times = []
+        for x, y in itertools.islice(loader, timed_steps):
+            began = time.perf_counter()
+            torch.autograd.grad(loss_of(model, x, y), trained)
+            times.append(time.perf_counter() - began)
+        result["compute_ms"] = median(times) * 1e3 * case.accumulation
+    if case.processes > 1:
+        dist.all_reduce(totals)
+    if case.processes == 1 or dist.get_rank() == 0:
+        result |= {"peak_mib": totals[0].item(), "losses": (totals[1:] / case.processes).tolist()}
+        Path(result_file).write_text(json.dumps(result | {"threads": torch.get_num_threads()}))
 
 
 if __name__ == "__main__":

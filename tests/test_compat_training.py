@@ -8,13 +8,16 @@ import weakref
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import Plain, Stream, assert_all_close, fit, ids, network, regression_data, squared_error
 from torch import nn
 from torch.optim import SGD, lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, WeightedRandomSampler
 
 from paceline import PacelineError
-from paceline.compat import Accelerator, DataLoaderConfiguration, FullyShardedDataParallelPlugin, utils
+from paceline.compat import Accelerator, DataLoaderConfiguration, FullyShardedDataParallelPlugin, debug_launcher, utils
+from paceline.data.turns.padding import Dealer
 from paceline.testing import run
 
 
@@ -312,3 +315,24 @@ def test_dummies_become_what_deepspeeds_json_describes():
 
     expected = fit(Plain(), network(dtype=torch.float32), DataLoader(regression_data(24, torch.float32), 12))
     assert_all_close(run(script, 2), (expected, 4), 1e-6)
+
+
+@given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 4), st.booleans())
+def test_padded_rounds_are_full_and_their_real_samples_are_the_data(samples, processes, share, splits):
+    size = share * processes if splits else share
+    batches, dealer = list(BatchSampler(range(samples), size, False)), Dealer(processes, size, splits, True, False)
+    rounds = list(dealer.rounds(batches))
+    real = [batch[:count] for each in rounds for batch, count in zip(each.batches, each.share.sizes, strict=True)]
+    assert list(itertools.chain(*real)) == list(range(samples))
+    assert {len(batch) for each in rounds for batch in each.batches} == {share}
+    assert {dealer.length(len(batches), rank) for rank in range(processes)} == {len(rounds)}
+
+
+def test_debug_launcher_runs_a_function_on_two_processes(tmp_path):
+    def script(folder):
+        accelerator = Accelerator()
+        gathered = accelerator.gather(torch.tensor([accelerator.process_index]))
+        (folder / str(accelerator.process_index)).write_text(str(gathered.tolist()))
+
+    debug_launcher(script, (tmp_path,))
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["[0, 1]"] * 2

@@ -307,6 +307,33 @@ def offloading():
     return [each.detach() for each in outputs], described, devices, written, indices
 
 
+class Shifting(hooks.ModelHook):
+    def __init__(self, by):
+        self.by = by
+
+    def pre_forward(self, module, x):
+        return (x + self.by,), {}
+
+    def post_forward(self, module, output):
+        return output * self.by
+
+
+@scenario()
+def own_hooks():
+    utils.set_seed(0)
+    model, x, seen = network().eval(), torch.ones(3, 4, dtype=torch.float64), []
+    for change in (
+        lambda: hooks.add_hook_to_module(model[0], Shifting(2)),
+        lambda: hooks.add_hook_to_module(model[0], Shifting(3), append=True),
+        lambda: hooks.add_hook_to_module(model[0], Shifting(5)),
+        lambda: accelerate.cpu_offload(model, "cpu"),
+        lambda: hooks.remove_hook_from_module(model, recurse=True),
+    ):
+        change()
+        seen.append((model(x).detach(), hasattr(model[0], "_hf_hook")))
+    return seen, model.state_dict()
+
+
 @scenario({"place": "cpu"}, {"place": "disk"})
 def gpu_offloading(place):
     folder, x = f"for-gpu-{accelerate.PartialState().process_index}", torch.ones(3, 4, dtype=torch.float64)

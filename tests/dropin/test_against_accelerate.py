@@ -7,7 +7,7 @@ import pytest
 from environments import HERE, assert_agree, call, program, results
 
 SCENARIOS = """map_style_batches streamed_batches shuffles samplers_on_their_own training manual_accumulation bf16
-collectives files resume device_maps offloading utilities""".split()  # noqa: SIM905
+collectives files resume device_maps offloading own_hooks utilities""".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")
