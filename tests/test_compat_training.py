@@ -187,6 +187,51 @@ def test_gather_for_metrics_gives_each_sample_once(kind):
     assert on(2, script) == [list(range(13))] * 2
 
 
+@pytest.mark.parametrize("samples", [8, 9])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_columns_gathered_in_different_ways_after_a_loop_stay_paired(order, samples):
+    def script(accelerator):
+        own = torch.cat(list(accelerator.prepare(ids(samples, 2))))
+        ways = [
+            accelerator.gather_for_metrics,
+            accelerator.gather,
+            lambda x: torch.tensor(utils.gather_object(x.tolist())),
+        ]
+        return [ways[at](own).tolist() for at in order]
+
+    first, second, third = on(2, script)[0]
+    assert first == second == third and set(first) == set(range(samples))
+    assert order[0] or first == list(range(samples))
+
+
+def test_plain_backward_through_the_unwrapped_model_is_local_until_a_step():
+    def script(accelerator):
+        layer = nn.Linear(1, 1, bias=False)
+        model, optimizer = accelerator.prepare(layer, SGD(layer.parameters(), 0.1))
+        x, seen = torch.tensor([1.0 + accelerator.process_index]), []
+        if accelerator.is_main_process:
+            layer(x).backward()
+        for called in (model, layer):
+            optimizer.zero_grad()
+            called(x).backward()
+            seen.append(layer.weight.grad.item())
+        optimizer.step()
+        return [*seen, layer.weight.grad.item()]
+
+    assert on(2, script) == [[1.5, 1, 1.5], [1.5, 2, 1.5]]
+
+
+def test_a_copy_keeps_mixed_precision_and_has_weights_of_its_own():
+    def script(accelerator):
+        model, x = accelerator.prepare(nn.Sequential(nn.Linear(4, 4, bias=False))), torch.rand(4).bfloat16()
+        twin, expected = copy.deepcopy(model), model(x)
+        assert torch.equal(twin(x), expected)
+        nn.init.zeros_(next(twin.parameters()))
+        return twin(x).any().item(), torch.equal(model(x), expected)
+
+    assert on(2, script, mixed_precision="bf16") == [(False, True)] * 2
+
+
 def test_zipped_loaders_are_each_trimmed_by_their_own_tail():
     def script(accelerator):
         pairs = zip(*accelerator.prepare(ids(11, 2), ids(40, 2)), strict=False)

@@ -23,7 +23,9 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from paceline import Accelerator
+from paceline.data.orders import lean
 from paceline.data.shares import Layout, deal, dealt_slice
+from paceline.tensors.fingerprint import fingerprint
 from paceline.testing import run
 
 
@@ -245,3 +247,30 @@ def test_worker_init_fn_sees_the_users_dataset():
 
     results = on(2, batches, lambda: DataLoader(Offset(range(4)), 4, num_workers=1, worker_init_fn=start), {}, 1)
     assert results == [[[100, 101, 102, 103]]] * 2
+
+
+@given(st.integers(1, 40_000), st.integers(1, 3000), st.booleans(), st.booleans())
+def test_lean_shuffle_has_torchs_batches_and_draws(samples, size, drop_last, has_generator):
+    def epochs(wrap):
+        generator = torch.manual_seed(samples) and torch.Generator().manual_seed(1)
+        shuffle = data.RandomSampler(range(samples), generator=generator if has_generator else None)
+        sampler = data.BatchSampler(shuffle, max(size, samples // 50), drop_last)
+        return [(batch, torch.rand(1, generator=shuffle.generator).item()) for _ in range(2) for batch in wrap(sampler)]
+
+    assert epochs(lean) == epochs(iter)
+
+
+@pytest.mark.parametrize("indices", [None, [4, 0, 2, 5, 1], [4, -1, 2], np.array([3, 1, 2]), torch.tensor([3, 1])])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bool, torch.uint16])
+def test_rows_of_tensors_are_the_collated_samples(indices, dtype):
+    def script(accelerator):
+        dataset = data.TensorDataset(torch.arange(6).to(dtype), torch.arange(72.0).view(3, 4, 6).permute(2, 1, 0))
+        loader = DataLoader(dataset if indices is None else data.Subset(dataset, indices), 4)
+        torch.testing.assert_close(list(accelerator.prepare(loader)), list(loader), check_stride=True)
+
+    on(1, script)
+
+
+@given(st.lists(st.integers()))
+def test_a_list_of_indices_has_the_fingerprint_of_any_sequence(indices):
+    assert fingerprint(indices) == fingerprint(tuple(indices))

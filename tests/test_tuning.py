@@ -11,6 +11,7 @@ import torch
 from support import Plain, assert_all_close, fit, launch, network, on, regression_data, write_script
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from paceline.runtime.cores import usable_core_count
@@ -103,6 +104,7 @@ USES = {
     "compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
     "copy": lambda model, x: copy.deepcopy(model)(x),
     "trace": lambda model, x: torch.jit.trace(model, x)(x),
+    "script": lambda model, x: torch.jit.script(model[:2])(x),
     "export": lambda model, x: torch.export.export(model, (x,)).module()(x),
     "no rows": lambda model, x: model[0](x[:0]),
 }
@@ -121,6 +123,34 @@ def test_onednn_layers_behave_as_torchs_own(use):
         return [each.detach() for each in (result if isinstance(result, tuple) else [result])]
 
     torch.testing.assert_close(on(1, script)[0], script(Plain()), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("p", "inplace"), [(0.1, False), (0.75, True)])
+def test_quick_dropout_has_torchs_distribution_and_repeats_when_recomputed(p, inplace, dtype):
+    def script(accelerator):
+        layer, x = accelerator.prepare(nn.Dropout(p, inplace)), torch.ones(501, 1001, dtype=dtype, requires_grad=True)
+        with torch.profiler.profile() as profile:
+            first, second = (checkpoint(lambda x: layer(x.clone()), x, use_reentrant=False) for _ in range(2))
+        assert not any("bernoulli" in event.name for event in profile.events())
+        assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+        assert torch.equal(layer.eval()(x), x)
+        return first.detach(), second.detach()
+
+    (first, second), (other, _) = on(2, script)
+    assert first.dtype == dtype
+    torch.testing.assert_close(first.unique(), torch.tensor([0, 1 / (1 - p)], dtype=dtype))
+    assert (first == 0).float().mean() == pytest.approx(p, abs=0.003)
+    for independent in (second, other, first.roll(1)):
+        assert ((first == 0) & (independent == 0)).float().mean() == pytest.approx(p * p, abs=0.003)
+
+
+def test_a_prepared_model_can_be_scripted():
+    def script(accelerator):
+        model, x = accelerator.prepare(network(nn.BatchNorm1d(5), nn.Dropout())).eval(), regression_data(4).tensors[0]
+        return torch.equal(torch.jit.script(model)(x), model(x))
+
+    assert on(2, script) == [True, True]
 
 
 def test_freed_memory_is_reused_without_page_faults():

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -42,6 +43,8 @@ class Wrapper(nn.Module):
         nn.Module.__setstate__(self, state)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._engine and torch.is_grad_enabled():
+            self._engine.has_run_wrapper = True
         return self.module(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:

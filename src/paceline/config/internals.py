@@ -300,6 +300,12 @@ def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
     vars(nn.utils.clip_grad)["_clip_grads_with_norm_"] = checked
 
 
+def before_scripting(choose: Callable[[Any], Any]) -> None:
+    """Let `choose` replace each method that `torch.jit.script` is about to compile."""
+    make_stub: Any = torch.jit._recursive.make_stub
+    vars(torch.jit._recursive)["make_stub"] = lambda method, name: make_stub(choose(method), name)
+
+
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Or its scheduler would warn that it had not."""
     vars(optimizer)["_opt_called"] = True

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.config.errors import PacelineError, require_same
 from paceline.data.loops import Loops
-from paceline.data.merging import ByRank, InDataOrder, merge, require_joinable
+from paceline.data.merging import ByRank, InDataOrder, like_the_first, merge, require_joinable
 from paceline.data.shares import Layout, Share, even_sizes, even_slice
 from paceline.runtime.differentiable import gather_rows
 from paceline.runtime.parcels import exchange_values
@@ -69,7 +69,8 @@ def gather_for_metrics(team: Team, loops: Loops, value: Any, may_be_any: bool = 
     fallback = _by_rank([current[-1]] * team.size) if clear else _by_rank([None] * team.size) if may_be_any else None
     for loop in ended or running:
         loop.was_used = True
-    return merge(parts, team.rank, InDataOrder(lambda: filter(None, tiers()), loops, fallback))
+    order = InDataOrder(lambda: filter(None, tiers()), loops, fallback)
+    return merge(parts, team.rank, like_the_first(order, loops) if may_be_any else order)
 
 
 def _by_rank(shares: Any) -> ByRank:

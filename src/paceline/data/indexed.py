@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from paceline.data import inspection
+from paceline.data import inspection, rows
+from paceline.data.orders import lean
 from paceline.data.reading import Loaded, Reading, Workers, flag_last, loader_like, rounds, start, taken_once
 from paceline.data.replay import Reads, Record, Replay
 from paceline.data.shares import dealt_slice
@@ -30,8 +31,11 @@ class _Fetcher(Dataset[Loaded]):
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._ready_made = loader.batch_sampler is None
         self._reading, self._side = reading, SideStream(device)
+        self._has_rows = loader.num_workers == 0 and rows.can_take(loader)
 
     def __getitem__(self, task: _Task) -> Loaded:
+        if self._has_rows and (batch := rows.take(self._dataset, self._own(task.key))) is not None:
+            return Loaded(batch, len(task.key), task.mark, task.is_last)
         # Seeded by batch, so that draws depend neither on which worker loads it nor on what was loaded before.
         seed = derive_seed(task.seed, None if self._reading.whole else self._reading.rank)
         if get_worker_info() is not None:
@@ -44,11 +48,13 @@ class _Fetcher(Dataset[Loaded]):
         if self._ready_made:
             batch = self._collate(self._dataset[key])
             return batch, count_samples(batch)
-        parts = self._reading.parts
-        indices = key if parts == 1 else key[dealt_slice(len(key), parts, self._reading.rank)]
-        load_many = getattr(self._dataset, "__getitems__", None)
+        indices, load_many = self._own(key), getattr(self._dataset, "__getitems__", None)
         samples = load_many(indices) if load_many else [self._dataset[index] for index in indices]
         return self._collate(samples), len(key)
+
+    def _own(self, key: Any) -> Any:
+        parts = self._reading.parts
+        return key if parts == 1 else key[dealt_slice(len(key), parts, self._reading.rank)]
 
 
 class IndexedReader:
@@ -80,12 +86,11 @@ class _Tasks:
     def __iter__(self) -> Iterator[_Task]:
         loader, sampler = self._loader, next(inspection.samplers(self._loader))
         # torch starts a sampler twice along with new workers, which those before the checkpoint were not.
-        keys: Iterator[Any] = itertools.chain(sampler) if self._is_lazy else taken_once(iter(sampler))
+        keys: Iterator[Any] = itertools.chain(lean(sampler)) if self._is_lazy else taken_once(iter(lean(sampler)))
         plain = inspection.has_plain_samplers(loader)
         if loader.batch_sampler is not None and not plain:
             keys = map(list, keys)  # they may be lazy, or one list that the sampler fills again
-        # torch's own samplers draw from the global stream only as they start.
-        self.reads = Reads(keys, self.replay, fingerprint_or_none, draws_once=plain)
+        self.reads = Reads(keys, self.replay, fingerprint_or_none, draws_once=inspection.draws_once(loader))
         return self._tasks(self._flagged(self.reads, sampler, plain), self.replay.record, self.replay.skipped)
 
     def _flagged(self, keys: Iterator[Any], sampler: Any, plain: bool) -> Iterator[tuple[Any, bool]]:

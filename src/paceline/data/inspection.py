@@ -12,6 +12,7 @@ from paceline.data.shares import Share, even_sizes
 from paceline.tensors.fingerprint import fingerprint
 
 _ROWS_COMPARED = 64
+_PLAIN = (data.BatchSampler, data.SequentialSampler, data.RandomSampler)
 
 
 def samplers(loader: data.DataLoader[Any]) -> Iterator[Any]:
@@ -24,8 +25,13 @@ def samplers(loader: data.DataLoader[Any]) -> Iterator[Any]:
 
 def has_plain_samplers(loader: data.DataLoader[Any]) -> bool:
     """True if the order is known to follow from the shared random stream and the loader's generators."""
-    plain = (data.BatchSampler, data.SequentialSampler, data.RandomSampler)
-    return all(type(sampler) in plain for sampler in samplers(loader))
+    return all(type(sampler) in _PLAIN for sampler in samplers(loader))
+
+
+def draws_once(loader: data.DataLoader[Any]) -> bool:
+    """True if the samplers are known to draw from the global stream only as they start."""
+    known = (*_PLAIN, data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler, list, tuple, range)
+    return all(type(sampler) in known for sampler in samplers(loader))
 
 
 def generators(loader: data.DataLoader[Any]) -> list[torch.Generator]:

@@ -42,6 +42,8 @@ class Loop:
     was_outlived: bool = False
     """Dropped because a loop beside it ran out, as in a `zip`."""
     was_told_to_stop: bool = False
+    is_gathered_in_order: bool | None = None
+    """How the drop-in first joined its samples after its end: in the order of the data, or rank by rank."""
 
     def whole(self) -> Layout:
         return Layout(self.shares, self.tally)

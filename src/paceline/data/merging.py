@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.config.errors import PacelineError, disagreement, require_same
-from paceline.data.loops import Loops
+from paceline.data.loops import Loop, Loops
 from paceline.data.shares import Layout, Span
 from paceline.data.slicing import count_samples
 from paceline.tensors import nested
@@ -73,6 +73,39 @@ class InDataOrder(ByRank):
             "so it cannot tell which row is which sample. Gather inside the loop, where samples may differ in rows, "
             "or use gather for values that are not per sample."
         )
+
+
+class LikeTheFirst(ByRank):
+    """Joins a finished loop's samples as the script's first gather of them did, so that its columns stay paired.
+
+    Scripts for Accelerate mix `gather` with `gather_for_metrics` there, since both keep rank order and padding.
+    """
+
+    def __init__(self, wanted: ByRank, loop: Loop) -> None:
+        super().__init__(wanted.real, None)
+        self._wanted, self._loop = wanted, loop
+
+    def layouts(self) -> Iterator[Layout]:
+        return self._wanted.layouts()
+
+    def is_column(self, parts: Sequence[Any]) -> bool:
+        return self._wanted.is_column(parts)
+
+    def spans(self, rows: list[int], own: Any) -> list[Span]:
+        loop, wants_order = self._loop, isinstance(self._wanted, InDataOrder)
+        if rows == (layout := loop.whole()).held:
+            if loop.is_gathered_in_order is None:
+                loop.is_gathered_in_order = wants_order
+            if loop.is_gathered_in_order != wants_order:
+                return (
+                    layout.spans(1) if loop.is_gathered_in_order else ByRank([True] * len(rows), None).spans(rows, own)
+                )
+        return self._wanted.spans(rows, own)
+
+
+def like_the_first(wanted: ByRank, loops: Loops) -> ByRank:
+    ended = loops.just_ended()
+    return LikeTheFirst(wanted, ended[0]) if ended and len(ended[0].shares) > 1 else wanted
 
 
 def merge(parts: Sequence[Any], rank: int, order: ByRank, place: str = "value") -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from paceline.config import internals
 from paceline.runtime.generators import derive_seed, seed_generators
@@ -94,10 +94,20 @@ def loader_like(
 
 
 def start(inner: Iterable[Loaded], workers: Workers) -> Iterator[Loaded]:
-    if not isinstance(inner, DataLoader) or inner.num_workers == 0:
+    if not isinstance(inner, DataLoader) or (inner.num_workers == 0 and inner.pin_memory):
         return iter(inner)
+    if inner.num_workers == 0:
+        return _read_here(inner)
     with workers.shield.starting_workers(inner.multiprocessing_context or multiprocessing):
         return iter(inner)
+
+
+def _read_here(inner: DataLoader[Any]) -> Iterator[Loaded]:
+    """Without torch's iterator, whose label for the profiler costs more than a small batch."""
+    dataset = inner.dataset
+    tasks = None if isinstance(dataset, IterableDataset) else iter(inner.sampler)
+    torch.empty((), dtype=torch.int64).random_(generator=inner.generator)  # it draws a seed, also for no workers
+    return iter(dataset) if tasks is None else map(dataset.__getitem__, tasks)
 
 
 def _unchanged(loaded: Any) -> Any:

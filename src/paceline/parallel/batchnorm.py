@@ -27,6 +27,8 @@ class Context(Protocol):
 class GlobalBatchNorm(ForwardPatch):
     """Runs the layer's own forward and replaces only `F.batch_norm` in it, so that subclasses work too."""
 
+    can_be_left_out = True
+
     def __init__(self, module: nn.Module, team: Team, buffers: Buffers, context: Context) -> None:
         super().__init__(module)
         self._team, self._buffers, self._context = team, buffers, context

@@ -18,6 +18,7 @@ class Precision:
         self._is_sharded = is_sharded
         self.options: dict[str, Any] = {"cache_enabled": not is_sharded}
         self._dtype, self._device_type = _DTYPES.get(name), device.type
+        self.is_mixed = self._dtype is not None
         if self._dtype is not None and not torch.amp.is_autocast_available(device.type):
             raise PacelineError(f"torch has no mixed precision on {device.type}. Use mixed_precision='no'.")
         if self._dtype == torch.bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported():

@@ -11,6 +11,8 @@ from paceline.tensors import nested, weights
 
 
 def fingerprint(value: Any) -> int:
+    if type(value) is list and set(map(type, value)) == {int}:  # a batch of indices, hashed as below but at once
+        return xxhash.xxh3_64_intdigest(("%d\0" * len(value) % tuple(value)).encode())
     digest = xxhash.xxh3_64()
     for leaf in nested.leaves(value):
         digest.update(_content(leaf))

@@ -7,9 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from paceline.config import internals
+
 
 class ForwardPatch:
     """Stands in for `module.forward`. A copy or a pickle of the module gets the plain method back."""
+
+    can_be_left_out = False
+    """Whether `torch.jit.script` may compile the method beneath it."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -50,6 +55,15 @@ class ForwardPatch:
             # Runs before the copy has its attributes, and so finds the method of the class.
             return getattr, (self.module, "forward")
         return functools.partial, (self.inner,)
+
+
+def _beneath_patches(method: Any) -> Any:
+    while isinstance(method, ForwardPatch) and method.can_be_left_out:
+        method = method.inner
+    return method
+
+
+internals.before_scripting(_beneath_patches)
 
 
 def intercept_calls(module: nn.Module, handler: Callable[[nn.Module, Any, Any, Any], Any]) -> None:

@@ -1,5 +1,6 @@
 """What surrounds the forward pass of a prepared model."""
 
+import copy
 from contextlib import nullcontext
 from typing import Any
 
@@ -29,6 +30,10 @@ class ForwardContext:
 
 
 class PreparedForward(ForwardPatch):
+    """Without `streams` it is the drop-in's."""
+
+    can_be_left_out = True
+
     def __init__(
         self, model: nn.Module, context: ForwardContext, precision: Precision, streams: RandomStreams | None
     ) -> None:
@@ -48,6 +53,15 @@ class PreparedForward(ForwardPatch):
                 return self._compute(args, kwargs)
         finally:
             context.began_without_gradients = before
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Under the drop-in, as under Accelerate, a copy keeps its mixed precision."""
+        module, inner = copy.deepcopy((self.module, self.inner), memo)
+        if self._streams or not self._precision.is_mixed:
+            return inner
+        twin = PreparedForward(module, ForwardContext(Loops(0)), self._precision, None)
+        twin.inner = inner
+        return twin
 
     def _compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._precision.autocast():

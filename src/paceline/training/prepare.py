@@ -26,7 +26,7 @@ from paceline.training.optimizer import Stepper, stepper_of
 from paceline.training.scheduler import PreparedScheduler
 from paceline.training.shards import mark_absent_state, rebind
 from paceline.training.transforms import Transforms, move
-from paceline.tuning import matmul
+from paceline.tuning import dropout, matmul
 
 _ORDER = ("model", "optimizer", "scheduler", "loader")
 
@@ -82,10 +82,12 @@ class Preparer:
     def forward(self, model: nn.Module, team: Team) -> None:
         """All that a model needs if it is only run. Those in `team` choose one matrix library."""
         config = self._config
-        tunes = config.tune and not config.compile  # each patched layer would be compiled anew
-        if all(team.exchange("prepare", tunes and self._device.type == "cpu" and matmul.onednn_is_faster())):
+        tunes = config.tune and self._device.type == "cpu" and not config.compile  # each patch would be compiled anew
+        if all(team.exchange("prepare", tunes and matmul.onednn_is_faster())):
             matmul.use_onednn(model)
         streams = self._world.streams if config.conventions.shares_randomness else None
+        if tunes and streams:  # without streams of its own, a script may count on torch's very draws
+            dropout.use_quick_masks(model)
         for part in callable_parts(model):
             PreparedForward(part, self._context, self.precision, streams)
 

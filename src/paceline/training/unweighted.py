@@ -31,6 +31,8 @@ class UnweightedEngine(Engine):
         self.sums = 0
         """How often the gradients have been averaged: the same on all processes."""
         self.plain_backward = -1
+        self.has_run_wrapper = False
+        """Whether a model has run with gradients, and through its wrapper, since the last average."""
         self._holds_window = False
         self._put_off_clearing: list[Callable[[], None]] = []
         self._has_run_out: bool | None = None
@@ -66,6 +68,12 @@ class UnweightedEngine(Engine):
             if gradients.has_local or gradients.sharded or window.has_several:  # or it may be this process's alone
                 self._sum_or_put_off()
         self.ledger.remember_shown()
+
+    def end_plain_backward(self) -> None:
+        """As under DistributedDataParallel, one through an unwrapped model involves no other process."""
+        is_wrapped = self.team.size > 1 and not self.layout.degrees.splits_model
+        with torch.no_grad(), self.no_sync(self._is_syncing and (self.has_run_wrapper or not is_wrapped)):
+            self._sum_or_put_off()
 
     def zero_grad(self, parameters: Iterable[Tensor], clear: Callable[[], None]) -> None:
         """Never drops what earlier micro-batches of the window have added."""
@@ -173,7 +181,7 @@ class UnweightedEngine(Engine):
                     rank for rank, done in enumerate(self.team.exchange(call, self._has_run_out)) if not done
                 ]
             super()._sum(call)
-            self.sums += 1
+            self.sums, self.has_run_wrapper = self.sums + 1, False
             self.audit.tick()
 
     def _learning_rates(self) -> list[float]:
@@ -205,4 +213,4 @@ def _note_plain_gradient(reference: "weakref.ref[UnweightedEngine]", number: int
         engine.gradients.note_gradient(number)
         if engine.plain_backward != (task := internals.backward_number()):
             engine.plain_backward = task
-            internals.after_backward(torch.no_grad()(engine._sum_or_put_off))
+            internals.after_backward(engine.end_plain_backward)

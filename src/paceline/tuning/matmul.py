@@ -41,6 +41,8 @@ def _is_transposed_linear(module: nn.Module) -> bool:
 
 
 class _OneDnnLinear(ForwardPatch):
+    can_be_left_out = True
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._transposed = _is_transposed_linear(module)

@@ -15,7 +15,7 @@ from paceline.config import kinds
 from paceline.config.errors import InvalidValueError, PacelineError
 from paceline.data import gathering
 from paceline.data.loops import Loops
-from paceline.data.merging import ByRank, merge
+from paceline.data.merging import ByRank, like_the_first, merge
 from paceline.runtime import collectives
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
@@ -150,7 +150,7 @@ def gather_among(team: Team, tensor: Any) -> Any:
         return tensor
     fields, rebuild = _as_fields(tensor)
     parts = exchange_values(team, "gather", lambda: fields)
-    return rebuild(merge(parts, team.rank, ByRank([True] * team.size, None)))
+    return rebuild(merge(parts, team.rank, _by_rank(team)))
 
 
 def gather_object(object: Any) -> Any:
@@ -158,7 +158,15 @@ def gather_object(object: Any) -> Any:
     if _world().size == 1:
         return object
     parts = exchange_values(_world(), "gather_object", lambda: list(object) if _has_items(object) else [object])
-    return [item for part in parts for item in part]
+    spans = _by_rank(_world()).spans(list(map(len, parts)), None)
+    return [item for rank, start, stop in spans for item in parts[rank][start:stop]]
+
+
+def _by_rank(team: Team) -> ByRank:
+    from paceline.compat.state import PartialState
+
+    order = ByRank([True] * team.size, None)
+    return like_the_first(order, PartialState()._loops) if team is _world() else order
 
 
 def gather_samples(team: Team, loops: Loops, value: Any, as_objects: bool) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, IterableDataset, get_worker_info
 
 from paceline.config.errors import InvalidValueError
+from paceline.data.orders import lean
 from paceline.data.reading import rounds, taken_once
 from paceline.data.shares import Share
 from paceline.data.turns.padding import Dealer
@@ -39,7 +40,7 @@ class BatchSamplerShard(BatchSampler):
 
     def __iter__(self) -> Iterator[list[int]]:
         shares = self.shares = deque()
-        for batches, share in self._dealer().rounds(self.batch_sampler):
+        for batches, share in self._dealer().rounds(lean(self.batch_sampler)):
             shares.append(share)
             if batches[self.process_index] is not None:
                 yield batches[self.process_index]
