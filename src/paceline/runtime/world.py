@@ -88,7 +88,7 @@ class World(Team):
         key = (device.type, purpose, teams)
         if key not in self._groups:
             for ranks in teams or [None]:
-                made = dist.new_group(ranks and list(ranks), self._timeout, self._backend(device))
+                made: Any = dist.new_group(ranks and list(ranks), self._timeout, self._backend(device))
                 if ranks is None or self.rank in ranks:
                     self._groups[key] = made
         return self._groups[key]

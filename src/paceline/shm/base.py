@@ -25,7 +25,7 @@ class ChannelGroup(dist.ProcessGroup):
     transport: str
 
     def __init__(self, channel: Channel, store: dist.Store, gloo: Any) -> None:
-        super().__init__(gloo.rank(), gloo.size())  # type: ignore[call-arg]
+        super().__init__(gloo.rank(), gloo.size())
         self._store, self._gloo = store, gloo
         internals.attach_gloo(self, gloo)
         self.channel = channel

@@ -4,11 +4,14 @@ The block is an anonymous file, which the others open through `/proc`. It never 
 the kernel frees it with its last user however the job ends, and a container's `/dev/shm` limit does not apply.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
 import secrets
 from pathlib import Path
+
+_CLOSE_ON_EXEC = 1
 
 
 class Segment:
@@ -20,7 +23,10 @@ class Segment:
     @classmethod
     def create(cls, size: int) -> "Segment":
         token = f"paceline-{secrets.token_hex(16)}"
-        descriptor = os.memfd_create(token)
+        # Portable builds of Python, such as uv's, lack `os.memfd_create`.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(token.encode(), _CLOSE_ON_EXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), "cannot make shared memory")
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, size)  # a shortage is an error now, not SIGBUS later
         return cls(descriptor, f"{token} /proc/{os.getpid()}/fd/{descriptor}")
