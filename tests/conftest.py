@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from support import wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# For loaders made of local functions. Scripts that tests launch keep Python's default.
+multiprocessing.set_start_method("fork")
 
 
 def pytest_runtest_setup(item):

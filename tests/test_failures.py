@@ -201,14 +201,27 @@ WITH_DESCENDANTS = """
     import torch
     from paceline import Accelerator
 
-    accelerator = Accelerator()
-    assert not accelerator.should_stop  # so that SIGTERM alone ends neither this process nor its loader's
-    batches = iter(accelerator.prepare(torch.utils.data.DataLoader(range(100), 2, num_workers=2)))
-    next(batches)
-    daemon = subprocess.check_output("trap '' TERM INT; setsid sleep 600 >&- 2>&- & echo $!", shell=True)
-    os.write(1, daemon)
-    time.sleep(600)
+    if __name__ == "__main__":
+        accelerator = Accelerator()
+        assert not accelerator.should_stop  # so that SIGTERM alone ends neither this process nor its loader's
+        batches = iter(accelerator.prepare(torch.utils.data.DataLoader(range(100), 2, num_workers=2)))
+        next(batches)
+        daemon = subprocess.check_output("trap '' TERM INT; setsid sleep 600 >&- 2>&- & echo $!", shell=True)
+        os.write(1, daemon)
+        time.sleep(600)
 """
+
+
+def test_a_worker_that_runs_an_unguarded_script_again_is_an_error_and_no_hang(tmp_path):
+    text = """
+        import torch
+        from paceline import Accelerator
+
+        loader = torch.utils.data.DataLoader(range(4), 2, num_workers=1, multiprocessing_context="forkserver")
+        list(Accelerator().prepare(loader))
+    """
+    job = launch("-n", 2, write_script(tmp_path, text))
+    assert job.returncode == 1 and "A loader worker has imported the script" in job.stderr
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,9 @@ def run(client, cell, on_output=lambda: None):
 def test_trains_as_the_notebook_itself_does_after_that_has_used_torch(kernel):
     _, client = kernel
     definitions = """
-        import helper
+        import helper, multiprocessing
+
+        multiprocessing.set_start_method("fork")  # or workers could not find a cell's classes
 
         class Net(torch.nn.Linear):
             def forward(self, x):

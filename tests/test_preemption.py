@@ -37,7 +37,8 @@ SCRIPT = """
         accelerator.save_state()
         os.write(1, json.dumps([seen[0], seen[-1]]).encode() + b"\\n")
 
-    main(*sys.argv[1:])
+    if __name__ == "__main__":
+        main(*sys.argv[1:])
 """
 LAUNCH = [*PACELINE, "launch", "-n", "2"]
 
@@ -132,12 +133,16 @@ def test_grace_period_ends_a_script_that_does_not_leave(tmp_path, capfd):
     assert "had not ended in time after SIGTERM, and was killed" in capfd.readouterr().err
 
 
-def test_workers_that_are_still_starting_survive():
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_are_still_starting_survive_and_other_children_do_not(method):
     def script(accelerator):
         assert not accelerator.should_stop
-        batches = iter(accelerator.prepare(ids(4, 2, num_workers=1, multiprocessing_context="spawn")))
+        batches = iter(accelerator.prepare(ids(4, 2, num_workers=1, multiprocessing_context=method)))
         for worker in multiprocessing.active_children():
             worker.terminate()
-        return len(list(batches))
+        (other := multiprocessing.get_context(method).Process(target=time.sleep, args=[60])).start()
+        other.terminate()
+        other.join()
+        return len(list(batches)), other.exitcode
 
-    assert on(1, script) == [2]
+    assert on(1, script) == [(2, -signal.SIGTERM)]

@@ -110,7 +110,10 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES)
+WITH_JIT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs a torch that has TorchScript")
+
+
+@pytest.mark.parametrize("use", [pytest.param(use, marks=[WITH_JIT] * (use in ("trace", "script"))) for use in USES])
 def test_onednn_layers_behave_as_torchs_own(use):
     def script(accelerator):
         with mock.patch.object(matmul, "onednn_is_faster", return_value=True):
@@ -145,6 +148,7 @@ def test_quick_dropout_has_torchs_distribution_and_repeats_when_recomputed(p, in
         assert ((first == 0) & (independent == 0)).float().mean() == pytest.approx(p * p, abs=0.003)
 
 
+@WITH_JIT
 def test_a_prepared_model_can_be_scripted():
     def script(accelerator):
         model, x = accelerator.prepare(network(nn.BatchNorm1d(5), nn.Dropout())).eval(), regression_data(4).tensors[0]
@@ -176,10 +180,12 @@ class Cores(torch.utils.data.Dataset):
 def test_processes_get_cores_of_their_own_unless_another_job_has_them():
     given = os.sched_getaffinity(0)
 
-    def script(_):
-        return os.sched_getaffinity(0), next(iter(DataLoader(Cores(), None, num_workers=1)))
+    def script(_, method="fork"):
+        loader = DataLoader(Cores(), None, num_workers=1, multiprocessing_context=method)
+        return os.sched_getaffinity(0), next(iter(loader))
 
-    (first, of_worker), (second, _) = on(2, script)
+    (first, of_worker), (second, _) = on(2, script, "forkserver")
+    assert on(2, script)[0] == (first, of_worker)
     assert not first & second
     assert first | second <= given
     assert of_worker == len(given)

@@ -1,5 +1,6 @@
 """Every private name of another project that Paceline uses, so that a new release is checked in one place."""
 
+import multiprocessing
 import sys
 import threading
 import weakref
@@ -156,6 +157,16 @@ def before_threads_are_joined(callback: Callable[[], object]) -> None:
     threading._register_atexit(callback)  # type: ignore[attr-defined]
 
 
+def handed_to_children() -> dict[str, Any]:
+    """`multiprocessing` pickles this for each process that it starts."""
+    config: dict[str, Any] = vars(multiprocessing.current_process())["_config"]
+    return config
+
+
+def is_importing_parents_script() -> bool:
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
@@ -202,11 +213,12 @@ def storage_identity(tensor: Tensor) -> int:
     return identity
 
 
-def forget_meshes() -> None:
-    """DTensor's caches would give a later job in this process the groups of a closed one."""
+def forget_mesh(mesh: Any) -> None:
+    """DTensor's caches would give a later job in this process the groups of a closed one, or keep their threads."""
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
     _clear_sharding_prop_cache()
+    vars(mesh).get("_pg_registry", {}).clear()
 
 
 def name_flat_mesh(mesh: Any, name: str) -> None:
@@ -302,8 +314,10 @@ def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
 
 def before_scripting(choose: Callable[[Any], Any]) -> None:
     """Let `choose` replace each method that `torch.jit.script` is about to compile."""
-    make_stub: Any = torch.jit._recursive.make_stub
-    vars(torch.jit._recursive)["make_stub"] = lambda method, name: make_stub(choose(method), name)
+    if hasattr(torch.jit, "script"):  # the newest builds are without
+        recursive = vars(sys.modules["torch.jit._recursive"])
+        make_stub = recursive["make_stub"]
+        recursive["make_stub"] = lambda method, name: make_stub(choose(method), name)
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:

@@ -1,6 +1,7 @@
 """A function call that travels from a notebook to its processes in a private folder, and its result back."""
 
 import linecache
+import multiprocessing
 import pickle
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from paceline.config.errors import PacelineError
 from paceline.config.placement import read_placement
 from paceline.runtime import generators, shipping
 
-# What a notebook may have set that changes results, each with how to read it and how to change it.
+# What a notebook may have set that changes how its code runs, each with how to read it and how to change it.
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
@@ -25,6 +26,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     ),
     (lambda: torch.backends.cudnn.deterministic, partial(setattr, torch.backends.cudnn, "deterministic")),
     (lambda: torch.backends.cudnn.benchmark, partial(setattr, torch.backends.cudnn, "benchmark")),
+    (partial(multiprocessing.get_start_method, allow_none=True), partial(multiprocessing.set_start_method, force=True)),
 ]
 
 

@@ -33,7 +33,7 @@ class GlobalBatchNorm(ForwardPatch):
         super().__init__(module)
         self._team, self._buffers, self._context = team, buffers, context
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.never_compiled  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, forward = self.module, self.inner
         if not module.training and module.running_mean is not None and not _has_narrower_weights(module):

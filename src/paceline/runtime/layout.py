@@ -52,8 +52,9 @@ class Layout:
         teams = {"replicate": self._team("replicate"), "shard": self._team("shard", "context"), "tensor": self.tensor}
         groups = [team.group(self.device) for team in teams.values()]
         ranks = torch.tensor(self.stage.members, device=CPU).view([team.size for team in teams.values()])
-        self.world.cleanup.callback(internals.forget_meshes)
-        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(teams))
+        mesh = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(teams))
+        self.world.cleanup.callback(internals.forget_mesh, mesh)
+        return mesh
 
     def _team(self, *names: str) -> Team:
         teams = self.degrees.teams(*names)

@@ -12,6 +12,7 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from paceline.config.signals import INSISTING_SECONDS, STOP_SIGNALS, WARNINGS
+from paceline.runtime import children
 from paceline.runtime.exiting import before_exit, is_exiting
 
 
@@ -23,17 +24,23 @@ class Shield:
 
     @contextmanager
     def starting_workers(self, context: Any) -> Iterator[None]:
-        """A new worker inherits the signals blocked, and so is safe until it has set its handlers."""
-        if not (self.is_up.value and WARNINGS):
+        """A new worker inherits the signals blocked, and so is safe until it has set its handlers.
+
+        A fork server keeps them blocked, since its workers would end with it. Its other children unblock them.
+        """
+        method = context.get_start_method()
+        if not (WARNINGS and (self.is_up.value or method == "forkserver")):
             yield
             return
-        if context.get_start_method() != "fork":
+        if method != "fork":
             resource_tracker.ensure_running()  # starting it would unblock them
+        children.stop_calling("unblock")
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             yield
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            children.call_in_each("unblock", signal.pthread_sigmask, signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def protect_worker(self) -> None:
         signal.signal(signal.SIGTERM, self._end_unless_up)

@@ -22,7 +22,7 @@ from paceline.config import environment, internals
 from paceline.config.errors import PacelineError, name_processes, ranks_by_side
 from paceline.config.placement import Placement, read_placement
 from paceline.config.settings import Config
-from paceline.runtime import exiting, lifeline, store
+from paceline.runtime import children, exiting, lifeline, store
 from paceline.runtime.cores import own_cpus, usable_core_count
 from paceline.runtime.devices import can_communicate, choose_device, identify
 from paceline.runtime.generators import seed_generators
@@ -182,6 +182,8 @@ def join(config: Config) -> tuple[World, torch.device]:
     placement = read_placement() if _current is None else _current.placement
     if _current is None and dist.is_initialized():  # the script started a group of its own
         placement = replace(placement, rank=dist.get_rank(), size=dist.get_world_size())
+    if placement.size > 1:
+        children.require_not_starting()
     device = choose_device(placement, config.cpu)
     is_new = _current is None
     if "timeout" in config.sources:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing import get_start_method
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +26,7 @@ class Job(NamedTuple):
     variables: dict[str, str]
     folder: Path
     import_path: list[str]
+    start_method: str | None
     call: bytes
 
 
@@ -86,7 +88,7 @@ def run(
     try:
         for rank, worker in enumerate(workers):
             ranked = variables | environment.for_process(rank, rank)
-            worker.connection.send(Job(ranked, Path.cwd(), sys.path, call))
+            worker.connection.send(Job(ranked, Path.cwd(), sys.path, get_start_method(allow_none=True), call))
         _collect(workers, outcomes, timeout)
     finally:
         for rank, worker in reversed(list(enumerate(workers))):

@@ -1,5 +1,6 @@
 """The process that `paceline.testing.run` sends jobs to. It leaves each as a new process would find it."""
 
+import gc
 import os
 import pickle
 import secrets
@@ -7,6 +8,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from multiprocessing import set_start_method
 from multiprocessing.connection import Connection
 
 import cloudpickle
@@ -25,13 +27,18 @@ def serve(connection: Connection) -> None:
             job = connection.recv()
         except EOFError:
             return
+        modules = len(sys.modules)
         connection.send(_perform(job))
+        gc.collect()  # a closed group keeps its threads until then
+        if len(sys.modules) > modules:
+            gc.freeze()  # so that later collections need not search what was imported
 
 
 def _perform(job: Job) -> Outcome:
     environment.replace_all(job.variables)
     os.chdir(job.folder)
     sys.path[:] = job.import_path
+    set_start_method(job.start_method, force=True)
     world.set_seed(secrets.randbits(63))
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)

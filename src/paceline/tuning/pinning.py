@@ -10,6 +10,7 @@ import torch
 
 from paceline.config.errors import PacelineError
 from paceline.config.settings import Config
+from paceline.runtime import children
 from paceline.runtime.cores import allowed_cores, usable_core_count
 from paceline.runtime.world import World
 from paceline.tuning.allocator import keep_freed_memory
@@ -39,9 +40,11 @@ def pin(world: World) -> None:
             before = os.sched_getaffinity(0)
             _set_affinity(cpus)
             claims.callback(_set_affinity, before)
+            claims.callback(children.stop_calling, "unpin")
             undo = world.cleanup.enter_context(claims.pop_all())
             # Loader workers are there to run beside the trainer, so they get all of the job's cores back.
             os.register_at_fork(after_in_child=undo.close)
+            children.call_in_each("unpin", os.sched_setaffinity, 0, before)
 
 
 def pin_near(world: World, device: torch.device) -> None:
