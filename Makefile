@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
+COMPILE := $(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate
 
-.PHONY: demo test test-trackers lint bench exits soak
+# Or each of hundreds of processes would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-trackers lint bench exits soak constraints
 
 demo: .venv/has-examples
 	$(BIN)/paceline launch --cpu -n 2 examples/digits.py
 
 test: .venv/has-dev .venv-dropin/has-dropin .venv-peer/has-accelerate
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-trackers: .venv-trackers/has-clients
 	.venv-trackers/bin/python -m pytest tests/trackers/test_clients.py $(ARGS)
@@ -28,15 +32,22 @@ exits: .venv/has-examples
 soak: .venv/has-dev
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
+# Moves every pin to the latest release.
+constraints: .venv/has-dev
+	printf '%s\n' accelerate diffusers peft trl lightning-fabric mpi4py | \
+		$(COMPILE) --custom-compile-command 'make $@' pyproject.toml - --extra dev -o constraints.txt
+	$(COMPILE) --custom-compile-command 'make $@' tests/trackers/requirements.in -o tests/trackers/requirements.txt
+
 .venv/has-%: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) --editable '.[$*]'
+	$(BIN)/python $(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python .venv --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
 # Each of these has a few packages of its own, and sees those of .venv behind them.
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 define on_top
-	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python -m venv --clear $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/behind.pth"
 endef
 
@@ -57,6 +68,5 @@ endef
 
 .venv-trackers/has-clients: tests/trackers/requirements.txt | .venv/has-dev
 	$(on_top)
-	$(@D)/bin/python -m pip install --quiet uv==0.14.0
-	$(@D)/bin/uv pip install --quiet --python $(@D) --no-deps -r $<
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps -r $<
 	touch $@

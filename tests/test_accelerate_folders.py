@@ -47,7 +47,8 @@ def test_accelerates_pickles_run_no_code(tmp_path, name, dump):
 
     folder = shutil.copytree(make.HERE / "accelerate_1_16", tmp_path / "state")
     dump({"state": Trap()}, folder / name)
-    assert_refused(2, lambda accelerator: from_accelerate(accelerator, folder), name, "would call shutil.copy")
+    why = "would call shutil.copy" if dump is torch.save or torch.__version__ < "2.16" else "cannot be read"
+    assert_refused(2, lambda accelerator: from_accelerate(accelerator, folder), name, why)
     assert not (tmp_path / "ran").exists()
 
 

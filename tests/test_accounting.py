@@ -25,6 +25,7 @@ def totals(record):
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.alone
 def test_planted_sleeps_land_in_their_phases(tmp_path, transport):
     class Slow:
         def state_dict(self):

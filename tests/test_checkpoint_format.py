@@ -156,8 +156,8 @@ def test_format_is_as_documented_and_survives_an_editor(tmp_path):
 
 def test_newer_format_is_refused_and_not_passed_over(tmp_path):
     save(0, project_dir=tmp_path)
-    forge(Path(save(1, project_dir=tmp_path)), lambda content: content.update(format=2, files=None))
-    assert_refused(2, lambda each: Marked(each).load(), MANIFEST, "format 2", "Upgrade", project_dir=tmp_path)
+    forge(Path(save(1, project_dir=tmp_path)), lambda content: content.update(format=3, files=None))
+    assert_refused(2, lambda each: Marked(each).load(), MANIFEST, "format 3", "Upgrade", project_dir=tmp_path)
 
 
 @pytest.mark.parametrize("place", ["files", "tensors"])

@@ -13,6 +13,7 @@ from paceline import Parallelism
 
 @pytest.mark.parametrize("layout", WITH_CONTEXT)
 @pytest.mark.parametrize(("window", "recomputes"), [(1, False), (2, True)])
+@pytest.mark.sampled
 def test_llama_matches_plain_pytorch(layout, window, recomputes):
     options = {"gradient_accumulation_steps": window, "activation_checkpointing": recomputes}
     assert_all_close(

@@ -56,6 +56,7 @@ def single(kind):
 @EVERY_STAGE
 @pytest.mark.parametrize(("processes", "window"), [(1, 2), (2, 1), (3, 2)])
 @pytest.mark.parametrize("kind", [Single, Llama])
+@pytest.mark.sampled
 def test_matches_plain_pytorch(stage, processes, window, kind):
     def script(accelerator, batch):
         return train(accelerator, kind, single(kind), batch)

@@ -100,7 +100,8 @@ def test_scripts_own_log_gets_the_traceback(tmp_path):
 
 def test_a_childs_crash_is_not_its_parents(tmp_path):
     text = "import os\nif not os.fork(): os.abort()\nos.wait(); os.kill(os.getpid(), 9)"
-    assert launch(write_script(tmp_path, text)).stderr == "paceline: process 0 was killed by SIGKILL.\n"
+    job = launch(write_script(tmp_path, f"import warnings; warnings.simplefilter('ignore')\n{text}"))
+    assert job.stderr == "paceline: process 0 was killed by SIGKILL.\n"
 
 
 def test_program_under_a_shell_script_has_time_to_save(tmp_path):

@@ -59,6 +59,7 @@ FORMS = {
 
 @pytest.mark.parametrize("processes", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.sampled
 def test_any_form_in_the_loop_and_after_it(name, processes):
     form = FORMS[name]
 

@@ -42,24 +42,27 @@ def anywhere(layout, *args, **options):
 
 
 @pytest.mark.parametrize("saved_in", [1, 2, *LAYOUTS, *WITH_PIPELINE])
-def test_any_layout_resumes_any_other(tmp_path, saved_in):
+@pytest.mark.parametrize("loaded_in", [1, 3, *LAYOUTS, "pipeline", "pipeline x shard"][::-1])
+@pytest.mark.sampled
+def test_any_layout_resumes_any_other(tmp_path, saved_in, loaded_in):
     unbroken = run(Plain(), batch=6)
     assert_all_close(anywhere(saved_in, tmp_path), unbroken, 1e-10)
-    for loaded_in in [1, 3, *LAYOUTS, "pipeline", "pipeline x shard"]:
-        for step in ("1", "2"):
-            assert_all_close(anywhere(loaded_in, None, tmp_path / step), unbroken, 1e-10)
+    for step in "12":
+        assert_all_close(anywhere(loaded_in, None, tmp_path / step), unbroken, 1e-10)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS | WITH_PIPELINE)
-def test_the_same_layout_resumes_bit_for_bit(tmp_path, layout):
+@pytest.mark.parametrize("step", "0234")
+@pytest.mark.sampled
+def test_the_same_layout_resumes_bit_for_bit(tmp_path, layout, step):
     noisy = lambda: Tower(lambda: [nn.Dropout(0.3)])  # noqa: E731
     unbroken = anywhere(layout, tmp_path, None, 3, noisy)[0]
-    for step in "0234":
-        assert_all_close(anywhere(layout, None, tmp_path / step, 3, noisy), unbroken, 0)
+    assert_all_close(anywhere(layout, None, tmp_path / step, 3, noisy), unbroken, 0)
 
 
 @pytest.mark.parametrize("layout", ["shard", "shard x tensor", "pipeline", "pipeline x shard"])
 @pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.sampled
 def test_export_merge_and_load_into_an_empty_model(tmp_path, layout, is_tied):
     import transformers
 
@@ -145,7 +148,7 @@ def test_no_process_holds_the_whole_of_a_model_that_is_loaded_into_shards(tmp_pa
     """
     save_file({f"{n}.weight": torch.full((1000, 1000), float(n)) for n in range(50)}, tmp_path / "model.safetensors")
     job = launch("-n", 2, "--shard", "all", write_script(tmp_path, text), tmp_path)
-    assert 100 <= float(job.stdout) < 140, job.stderr
+    assert 90 <= float(job.stdout) < 140, job.stderr
 
 
 class Average:

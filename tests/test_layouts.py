@@ -41,6 +41,7 @@ class TrustRatio(optim.Optimizer):
 @EVERY_LAYOUT
 @pytest.mark.parametrize("window", [1, 2])
 @pytest.mark.parametrize(("kind", "tolerance"), [(Tower, 1e-12), (Llama, 2e-6)])
+@pytest.mark.sampled
 def test_matches_plain_pytorch(layout, window, kind, tolerance):
     results = in_layout(layout, train, kind, None, 6 // window, plan=kind.PLAN, gradient_accumulation_steps=window)
     assert_all_close(results, expected(train, kind), tolerance)
@@ -48,6 +49,7 @@ def test_matches_plain_pytorch(layout, window, kind, tolerance):
 
 @pytest.mark.parametrize("layout", ["shard", "shard x tensor"])
 @pytest.mark.parametrize("options", [{"tie_word_embeddings": True}, {"family": "Qwen3"}])
+@pytest.mark.sampled
 def test_tied_embeddings_and_norms_between_split_layers(layout, options):
     def script(accelerator):
         return train(accelerator, Llama, Llama(**options))
@@ -75,6 +77,7 @@ def test_each_process_has_only_its_part_and_the_model_keeps_its_names(layout):
 
 @pytest.mark.parametrize("layout", ["shard", "shard x tensor"])
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.Adagrad, optim.RMSprop, optim.NAdam, TrustRatio])
+@pytest.mark.sampled
 def test_optimizers(layout, kind):
     script = partial(train, kind=Tower, make_optimizer=partial(kind, lr=0.01))
     assert_all_close(in_layout(layout, script), expected(script), 1e-9)

@@ -101,6 +101,10 @@ def test_every_form_of_checkpoint(tmp_path, form):
         length = int.from_bytes(data[:8], "little")
         if form == "misaligned":
             path.write_bytes((length + 3).to_bytes(8, "little") + data[8 : 8 + length] + b"   " + data[8 + length :])
+    if form == "old bin" and torch.__version__ >= "2.16":
+        with pytest.raises(PacelineError, match=r"before PyTorch 1\.6"):
+            tight(tmp_path)
+        return
     loaded = tight(tmp_path)
     close(loaded(TOKENS), model(TOKENS))
     name = mapped.pages_of(loaded.layers[3].called.weight).mapping.name
@@ -296,6 +300,7 @@ HUB = {
 
 @pytest.mark.filterwarnings("error:Of the model")
 @pytest.mark.parametrize("name", HUB)
+@pytest.mark.sampled
 def test_models_from_the_hub(name, way, tmp_path):
     import transformers
 

@@ -40,6 +40,7 @@ def deep(kind):
 @pytest.mark.parametrize("layout", WITH_PIPELINE)
 @pytest.mark.parametrize(("window", "schedule"), [(1, "1f1b"), (2, "gpipe"), (2, "interleaved")])
 @pytest.mark.parametrize(("kind", "tolerance"), [(Tower, 1e-12), (Llama, 2e-6)])
+@pytest.mark.sampled
 def test_matches_plain_pytorch(layout, window, schedule, kind, tolerance):
     def script(accelerator, batch):
         return train(accelerator, kind, deep(kind), batch)
@@ -94,6 +95,7 @@ def test_a_models_own_checkpointing():
 
 @pytest.mark.parametrize("layout", ["pipeline", "pipeline x shard"])
 @pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.sampled
 def test_a_loss_of_terms_with_unrelated_counts(layout, window):
     def loss_of(model, x, y):
         output = model(x)

@@ -100,7 +100,7 @@ def test_damaged_and_foreign_logs_are_named_and_skipped(folder, report):
     ("damage", "words"),
     [
         (lambda text: text[:100], "not JSON"),
-        (lambda text: "[" * 100_000, "recursion"),
+        (lambda text: "[" * 100_000, "decoding a JSON array"),
         (lambda text: "[1]", "not a timing file"),
         (lambda text: text + " " * 2**24, "larger than 16.0 MiB"),
         (lambda text: text.replace('"saves"', '"other"'), "have no saves"),

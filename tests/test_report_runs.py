@@ -54,6 +54,7 @@ class SlowToSave:
     ],
     ids=["healthy", "one slow loader", "all loaders slow", "straggler", "frequent checkpoints"],
 )
+@pytest.mark.alone
 def test_a_planted_cause_is_found(tmp_path, planted, expected):
     on(2, lambda accelerator: train(accelerator, 3.5, **planted), project_dir=tmp_path)
     summary = summary_of(tmp_path)

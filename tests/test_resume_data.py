@@ -193,6 +193,7 @@ def test_loader_resumes(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["lazy sampler", "stream", "state_dict", "state_dict, workers", "own generator"])
 @pytest.mark.parametrize("saves_first", [False, True])
+@pytest.mark.sampled
 def test_with_reading_ahead_and_other_draws_in_between(tmp_path, name, saves_first):
     script = Script(LOADERS[name], validates_within=True, saves_first=saves_first)
     assert_resumes(script, tmp_path, gradient_accumulation_steps=2)

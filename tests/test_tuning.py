@@ -177,6 +177,7 @@ class Cores(torch.utils.data.Dataset):
 
 
 @pytest.mark.skipif(usable_core_count() < 2, reason="needs two cores")
+@pytest.mark.alone
 def test_processes_get_cores_of_their_own_unless_another_job_has_them():
     given = os.sched_getaffinity(0)
 

@@ -1,5 +1,6 @@
 """Each tracker with its real client. These need the environment that tests/trackers/requirements.txt describes."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ if not set(catalog.installed_clients()) - {"tensorboard"}:
 
 NAMES = ["mlflow", "comet_ml", "tensorboard", "wandb", "trackio", "aim", "clearml", "dvclive", "swanlab"]
 OTHERS = [("direct", "mlflow"), ("direct", "wandb"), ("killed", "aim"), ("url", "tensorboard")]
+LACKING = {"aim"} if sys.version_info >= (3, 13) else set()  # it has no builds for these
 UNBROKEN = [[step, step] for step in range(7)]
 
 
@@ -20,8 +22,9 @@ def played(tmp_path_factory):
     """Two scenarios run at a time, since the clients spend much of theirs waiting."""
     pool, results = ThreadPoolExecutor(2), {}
     for key in [("resume", name) for name in NAMES] + OTHERS:
-        results[key] = pool.submit(play, *key, tmp_path_factory.mktemp("-".join(key)))
-    yield lambda *key: results[key].result()
+        if key[1] not in LACKING:
+            results[key] = pool.submit(play, *key, tmp_path_factory.mktemp("-".join(key)))
+    yield lambda *key: pytest.skip("needs an older Python") if key[1] in LACKING else results[key].result()
     pool.shutdown(cancel_futures=True)
 
 
@@ -33,7 +36,7 @@ def the_run(played, name, scenario="resume"):
 
 
 def test_all_means_every_client(tmp_path):
-    assert sorted(Trackers("all", str(tmp_path), is_main=False).names) == sorted(NAMES)
+    assert sorted(Trackers("all", str(tmp_path), is_main=False).names) == sorted(set(NAMES) - LACKING)
 
 
 @pytest.mark.parametrize("name", NAMES)

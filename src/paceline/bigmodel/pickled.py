@@ -22,6 +22,11 @@ def entries_of(path: Path) -> dict[str, Entry]:
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
             raise PacelineError(f"{path} is a pickle that would call {needed[1]}, so it is not loaded.") from None
+        if "not in the zipfile format" in str(error):
+            raise PacelineError(
+                f"{path} is no file of weights, or has the format from before PyTorch 1.6, which this torch cannot "
+                "read without running its code. If you trust it, load it with weights_only=False and save it again."
+            ) from None
         raise PacelineError(f"{path} is truncated, or no file of weights ({type(error).__name__}).") from error
     if not isinstance(state, Mapping) or not any(isinstance(each, Tensor) for each in state.values()):
         raise PacelineError(f"{path} holds no state_dict: it needs names with a tensor for each.")

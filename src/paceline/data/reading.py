@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from paceline.config import internals
+from paceline.runtime import children
 from paceline.runtime.generators import derive_seed, seed_generators
 from paceline.runtime.stopping import Shield
 
@@ -55,6 +56,7 @@ class WorkerStart:
         info = get_worker_info()
         assert info is not None
         self.shield.protect_worker()
+        children.end_with_parent()
         internals.amend_worker_info(dataset=self.dataset)
         if self.rank is not None:
             seed = derive_seed(info.seed, self.rank)

@@ -74,7 +74,7 @@ def _load(program: Program) -> tuple[ModuleType, CodeType]:
     sys.path.insert(0, program.folder)
     main: Any = ModuleType("__main__")
     if program.kind == "script" and not program.is_archive:
-        main.__file__, main.__cached__ = str(Path(program.name).absolute()), None
+        main.__file__ = str(Path(program.name).absolute())
         main.__loader__ = SourceFileLoader("__main__", main.__file__)
         with Path(program.name).open("rb") as file:
             code = pkgutil.read_code(file) if program.name.endswith(".pyc") else None
@@ -89,7 +89,10 @@ def _load(program: Program) -> tuple[ModuleType, CodeType]:
             sys.exit(f"{program.name} is neither a module nor a package with a __main__.py.")
         main, code = module_from_spec(spec), spec.loader.get_code(spec.name)
         main.__name__, sys.argv[0] = "__main__", program.name if program.is_archive else spec.origin
-    main.__builtins__, main.__annotations__ = builtins, {}
+    main.__builtins__ = builtins
+    for name, empty in (("__annotations__", {}), ("__cached__", None)):  # which newer Pythons leave out
+        if name in vars(sys.modules["__main__"]):
+            vars(main).setdefault(name, empty)
     return main, code
 
 

@@ -1,6 +1,10 @@
 """Processes that `multiprocessing` starts without a fork of this one, as it does loader workers since Python 3.14."""
 
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from paceline.config import internals
@@ -22,6 +26,18 @@ def call_in_each(name: str, function: Callable[..., object], *arguments: Any) ->
 
 def stop_calling(name: str) -> None:
     internals.handed_to_children().pop(f"paceline {name}", None)
+
+
+def end_with_parent() -> None:
+    """torch's worker watches the process that forked it, and a fork server waits for its workers."""
+    parent = multiprocessing.parent_process()
+    if parent is not None and parent.pid != os.getppid():
+        threading.Thread(target=_end_after, args=[parent], name="paceline-parent", daemon=True).start()
+
+
+def _end_after(process: BaseProcess) -> None:
+    process.join()
+    os._exit(0)
 
 
 def require_not_starting() -> None:

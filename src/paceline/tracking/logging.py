@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import MutableMapping
+from functools import cached_property
 from typing import Any
 
 from paceline.config.errors import PacelineError
@@ -12,9 +13,9 @@ from paceline.runtime import world
 class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
     """Each call also takes `main_process_only=False`, and `in_order=True`, which all processes must then make."""
 
-    def __init__(self, logger: logging.Logger, extra: Any = None) -> None:
-        super().__init__(logger, extra)
-        self._warned: set[str] = set()
+    @cached_property
+    def _warned(self) -> set[str]:
+        return set()
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         in_order, job = kwargs.pop("in_order", False), world.current()
