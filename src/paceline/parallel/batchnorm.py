@@ -122,8 +122,9 @@ def _has_narrower_weights(layer: Any) -> bool:
 
 
 def _affine(input: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    by_channel = (-1, *[1] * (input.ndim - 2))
-    return torch.addcmul(shift.view(by_channel), input, scale.view(by_channel)).to(input.dtype)
+    """As BatchNorm with a mean of 0 and a variance of 1, whose backward takes fewer passes than a product's."""
+    zeros, ones = torch.zeros_like(scale), torch.ones_like(scale)
+    return torch.batch_norm(input, scale, shift, zeros, ones, False, 0.0, 0.0, False)
 
 
 def use_global_statistics(model: nn.Module, team: Team, buffers: Buffers, context: Context) -> None:

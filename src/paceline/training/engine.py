@@ -55,6 +55,7 @@ class Engine:
         self.has_gathered_gradients = False
         self._known_sizes: list[int] = []
         self.usual_term_counts: set[int] = set()
+        self._decided: tuple[object, Decision] | None = None
         self._is_syncing = True
         self.has_put_off_sum = False
         self.is_local = False
@@ -146,7 +147,10 @@ class Engine:
         require_same("(micro-batch, is the last, syncs)", places, "Use accumulate and no_sync alike on all.")
 
     def decide(self, facts: list[Facts]) -> Decision:
-        decision = decide(facts, self.usual_term_counts)
+        grounds = facts, frozenset(self.usual_term_counts)
+        if self._decided is None or self._decided[0] != grounds:  # most steps are like the one before
+            self._decided = grounds, decide(*grounds)
+        decision = self._decided[1]
         if not decision.is_loop_over_samples:
             self.usual_term_counts.add(len(decision.weights))
         return decision
