@@ -68,14 +68,15 @@ class _Phase:
     def __enter__(self) -> None:
         clock = self._clock
         if clock.thread == get_ident():
-            clock.charge(outer := clock.open[-1])
-            clock.open.append(self._number if self._number > outer else outer)
+            if (phase := clock.open[-1]) < self._number:
+                clock.charge(phase)
+                phase = self._number
+            clock.open.append(phase)
 
     def __exit__(self, *_: object) -> None:
         clock = self._clock
-        if clock.thread == get_ident() and len(clock.open) > 1:
-            phase = clock.open.pop()
-            clock.charge(0 if self._hides and phase == self._number and clock.is_device_busy() else phase)
+        if clock.thread == get_ident() and len(phases := clock.open) > 1 and (phase := phases.pop()) != phases[-1]:
+            clock.charge(0 if self._hides and clock.is_device_busy() else phase)
 
 
 clock = Clock()

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 ARRAYS = (Tensor, np.ndarray)
+_SIMPLE = frozenset((str, int, float, bool, bytes, type(None)))
 
 
 def children(value: Any) -> dict[Any, Any] | None:
     """What a container holds, by key, index or field name. None for anything else."""
-    if isinstance(value, Tensor):
+    if type(value) in _SIMPLE or isinstance(value, Tensor):
         return None
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
@@ -81,6 +82,8 @@ def is_column(value: Any, samples: int | None) -> bool:
     """Whether a sequence has an item for each sample, like a list of texts, and not one for each field."""
     if not isinstance(value, list | tuple) or hasattr(value, "_fields"):
         return False
+    if _SIMPLE.issuperset(map(type, value)):
+        return True
     arrays = [leaf for leaf in leaves(value) if isinstance(leaf, ARRAYS)]
     if not arrays and all(children(item) is None for item in value):
         return True
