@@ -10,7 +10,7 @@ import time
 
 import psutil
 import pytest
-from support import PACELINE, ids, on, write_script
+from support import PACELINE, ids, is_gone, on, wait_until, write_script
 
 SCRIPT = """
     import json, os, sys, time, torch
@@ -51,7 +51,7 @@ def interrupt(folder, starter, send, asks="always"):
             family += family[0].children(recursive=True)
             send(family)
             output = job.communicate(timeout=60)[0]
-            assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+            wait_until(lambda: all(map(is_gone, family)), 5)  # a fork server ends just after the script
         finally:
             for each in filter(psutil.Process.is_running, family):
                 each.kill()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,8 +44,7 @@ def shard(
             sharded: Any = fully_shard(
                 unit, mesh=mesh, reshard_after_forward=True, offload_policy=policy, ignored_params=whole
             )
-        for attribute in ("__name__", "__qualname__", "__module__"):  # libraries look a model up by its class's name
-            setattr(type(unit), attribute, getattr(kind, attribute))
+        unit.__class__ = _named_like(type(unit), kind)  # type: ignore[arg-type]
         sharded.set_force_sum_reduction_for_comms(True)
         # The weights of a loss add up to one already. But outside the blocks, each has the whole sequence's gradient.
         divisor = layout.summing.size if config.conventions.averages else layout.context.size if unit is model else 1
@@ -52,6 +52,13 @@ def shard(
         for group in internals.fsdp_groups(unit):
             _supervise(group, name, layout.summing, listener)
     return units
+
+
+@cache
+def _named_like(sharded: type, plain: type) -> type:
+    """Libraries look a model up by its class's name. FSDP's own class also serves the script's, so it is copied."""
+    names = {"__qualname__": plain.__qualname__, "__module__": plain.__module__}
+    return type(plain.__name__, sharded.__bases__, vars(sharded) | names)
 
 
 def _unfit(model: nn.Module) -> set[nn.Parameter]:
