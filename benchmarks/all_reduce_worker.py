@@ -1,6 +1,6 @@
 """One process of the all-reduce benchmark: `torch.distributed` on Paceline's group and on gloo, or Open MPI.
 
-Usage: all_reduce_worker.py {torch,mpi} RESULT_FILE
+Usage: all_reduce_worker.py {shm,gloo,mpi} RESULT_FILE
 """
 
 import json
@@ -16,21 +16,19 @@ import torch.distributed as dist
 SIZES = [4, 2**12, 2**16, 2**20, 2**22, 2**24, 2**26]
 
 
-def in_torch():
+def in_torch(transport):
     from paceline import Accelerator
 
-    # Untuned, so that gloo's threads are not pinned to the core of the process that waits for them.
-    accelerator = Accelerator(cpu=True, transport="shm", tune=False)
-    groups = {"shm": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
-    binders = {name: partial(partial, dist.all_reduce, group=group) for name, group in groups.items()}
-    return accelerator, accelerator.process_index, accelerator.num_processes, binders
+    # gloo is left untuned, so that its threads are not pinned to the core of the process that waits for them.
+    accelerator = Accelerator(cpu=True, transport=transport, tune=transport == "shm")
+    return accelerator.process_index, accelerator.num_processes, partial(partial, dist.all_reduce)
 
 
 def in_mpi():
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    return world, world.rank, world.size, {"mpi": lambda x: partial(world.Allreduce, MPI.IN_PLACE, x.numpy())}
+    return world.rank, world.size, lambda tensor: partial(world.Allreduce, MPI.IN_PLACE, tensor.numpy())
 
 
 def median_microseconds(call, size):
@@ -42,15 +40,14 @@ def median_microseconds(call, size):
     return statistics.median(times) * 1e6
 
 
-def main(library, result_file):
-    _job, rank, processes, binders = in_torch() if library == "torch" else in_mpi()
-    results = {name: {} for name in (*binders, "copy")}
+def main(name, result_file):
+    rank, processes, bind = in_mpi() if name == "mpi" else in_torch(name)
+    results = {name: {}, "copy": {}}
     for size in SIZES:
-        for name, bind in binders.items():
-            (call := bind(tensor := torch.full((size // 4,), rank + 1.0)))()
-            assert (tensor == sum(range(processes + 1))).all()
-            tensor.zero_()
-            results[name][size] = median_microseconds(call, size)
+        (call := bind(tensor := torch.full((size // 4,), rank + 1.0)))()
+        assert (tensor == sum(range(processes + 1))).all()
+        tensor.zero_()
+        results[name][size] = median_microseconds(call, size)
         results["copy"][size] = median_microseconds(partial(tensor.clone().copy_, tensor), size)
     if rank == 0:
         Path(result_file).write_text(json.dumps(results))

@@ -36,7 +36,8 @@ DROPIN_ROWS = [
 def bench_all_reduce(options, paceline):
     mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--mca", "btl", "self,vader", "-n"]
     rounds = [
-        run_job(paceline, "all_reduce_worker.py", "torch", processes=options.processes)
+        run_job(paceline, "all_reduce_worker.py", "shm", processes=options.processes)
+        | run_job(paceline, "all_reduce_worker.py", "gloo", processes=options.processes)
         | run_job(mpirun, "all_reduce_worker.py", "mpi", processes=options.processes, python=options.peer)
         for _ in range(options.rounds)
     ]
