@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from multiprocessing import forkserver
 
 import psutil
 import pytest
@@ -137,6 +138,7 @@ def test_grace_period_ends_a_script_that_does_not_leave(tmp_path, capfd):
 def test_workers_that_are_still_starting_survive_and_other_children_do_not(method):
     def script(accelerator):
         assert not accelerator.should_stop
+        forkserver._forkserver._stop()  # an earlier test's
         batches = iter(accelerator.prepare(ids(4, 2, num_workers=1, multiprocessing_context=method)))
         for worker in multiprocessing.active_children():
             worker.terminate()
