@@ -44,15 +44,22 @@ SCRIPT = """
 LAUNCH = [*PACELINE, "launch", "-n", "2"]
 
 
+def is_multiprocessings(process):
+    """Its fork server, that one's workers, or its resource tracker."""
+    return any("from multiprocessing." in argument for argument in process.cmdline())
+
+
 def interrupt(folder, starter, send, asks="always"):
     with subprocess.Popen([*starter, write_script(folder, SCRIPT), folder, asks], stdout=subprocess.PIPE) as job:
         family = [psutil.Process(job.pid)]
         try:
             assert job.stdout.readline() == b"running\n"
             family += family[0].children(recursive=True)
+            servers = [each for each in family if is_multiprocessings(each) and not is_multiprocessings(each.parent())]
             send(family)
             output = job.communicate(timeout=60)[0]
-            wait_until(lambda: all(map(is_gone, family)), 5)  # a fork server ends just after the script
+            assert not [each for each in family if each not in servers and not is_gone(each)]
+            wait_until(lambda: all(map(is_gone, servers)), 5)  # they end on seeing that the script has
         finally:
             for each in filter(psutil.Process.is_running, family):
                 each.kill()

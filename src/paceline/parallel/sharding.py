@@ -16,6 +16,7 @@ from paceline.parallel.gradients import Listener
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
 from paceline.tensors.elsewhere import is_elsewhere
+from paceline.tensors.patch import class_named_like
 from paceline.tensors.replacing import replacing_parameters
 
 _MARK = "_paceline_is_whole"
@@ -44,7 +45,7 @@ def shard(
             sharded: Any = fully_shard(
                 unit, mesh=mesh, reshard_after_forward=True, offload_policy=policy, ignored_params=whole
             )
-        unit.__class__ = _named_like(type(unit), kind)  # type: ignore[arg-type]
+        unit.__class__ = _renamed(type(unit), kind)  # type: ignore[arg-type]
         sharded.set_force_sum_reduction_for_comms(True)
         # The weights of a loss add up to one already. But outside the blocks, each has the whole sequence's gradient.
         divisor = layout.summing.size if config.conventions.averages else layout.context.size if unit is model else 1
@@ -55,10 +56,9 @@ def shard(
 
 
 @cache
-def _named_like(sharded: type, plain: type) -> type:
-    """Libraries look a model up by its class's name. FSDP's own class also serves the script's, so it is copied."""
-    names = {"__qualname__": plain.__qualname__, "__module__": plain.__module__}
-    return type(plain.__name__, sharded.__bases__, vars(sharded) | names)
+def _renamed(sharded: type, plain: type) -> Any:
+    """FSDP's own class also serves modules that the script shards itself, so it is copied."""
+    return class_named_like(plain, sharded.__bases__, vars(sharded))
 
 
 def _unfit(model: nn.Module) -> set[nn.Parameter]:

@@ -1,7 +1,7 @@
 """Wrapping a module's `forward` in place, so that its class, attributes and `state_dict` stay as they were."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
 
@@ -73,5 +73,9 @@ def intercept_calls(module: nn.Module, handler: Callable[[nn.Module, Any, Any, A
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return handler(self, functools.partial(kind.__call__, self), args, kwargs)
 
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    module.__class__ = type(kind.__name__, (kind,), names | {"__call__": call})
+    module.__class__ = class_named_like(kind, (kind,), {"__call__": call})
+
+
+def class_named_like(kind: type, bases: tuple[type, ...], members: Mapping[str, Any]) -> Any:
+    """Libraries look a model up by its class's name."""
+    return type(kind.__name__, bases, {**members, "__module__": kind.__module__, "__qualname__": kind.__qualname__})
