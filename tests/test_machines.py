@@ -107,23 +107,27 @@ def test_replacement_for_a_silent_host_is_let_in(tmp_path):
         assert finish(main)[:2] == (0, "0\n0\n")
 
 
-def test_collectives_in_two_tiers(hosts, tmp_path):
+@pytest.mark.parametrize("processes", [2, 4])
+def test_collectives_in_two_tiers(hosts, tmp_path, processes):
     text = """
-        import torch, torch.distributed as dist
+        import math, torch, torch.distributed as dist
         from paceline import Accelerator
 
-        rank = Accelerator().process_index
+        rank, parts = Accelerator().process_index, range(1, dist.get_world_size() + 1)
         for dtype in (torch.bfloat16, torch.float64, torch.int16, torch.uint8):
-            for op, expected in {"SUM": 10, "PRODUCT": 24, "MIN": 1, "MAX": 4}.items():
+            for op, expected in {"SUM": sum(parts), "PRODUCT": math.prod(parts), "MIN": 1, "MAX": len(parts)}.items():
                 for length in (0, 3, 300_001):
                     whole = torch.full((length, 2), rank + 1, dtype=dtype)
                     dist.all_reduce(whole[:, 1], getattr(dist.ReduceOp, op), async_op=True)
                     dist.barrier()
                     assert whole.eq(torch.tensor([rank + 1, expected])).all(), (dtype, op, length)
         dist.all_reduce(mean := torch.tensor(float(rank)), dist.ReduceOp.AVG)
-        assert mean == 1.5
+        assert mean == (len(parts) - 1) / 2
+        dist.all_reduce(torch.ones(10**6 if rank < len(parts) / 2 else 3))
     """
-    assert [finish(job) for job in static(hosts, "-n", 4, write_script(tmp_path, text))] == [(0, "", "")] * 2
+    for status, _, errors in map(finish, static(hosts, "-n", processes, write_script(tmp_path, text))):
+        assert status == 1 and "all_reduce(sum) of torch.float32 (1000000,) at script.py:15\n" in errors
+        assert "all_reduce(sum) of torch.float32 (3,) at script.py:15\n" in errors
 
 
 def test_cut_link_ends_the_job_within_its_timeout_and_names_the_lost_host(hosts, tmp_path):

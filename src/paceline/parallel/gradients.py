@@ -254,7 +254,8 @@ class Gradients:
             parameters = [self.parameters[number] for number in ordered]
             positions = group_into_buckets(self.team, parameters)
             self._planned, self._plan = ordered, [[ordered[at] for at in bucket] for bucket in positions]
-            self._can_overlap = self.compressor is None and can_overlap(self.team, parameters)
+            # A lone bucket is full only when backward is over.
+            self._can_overlap = self.compressor is None and len(positions) > 1 and can_overlap(self.team, parameters)
         for planned in self._plan:
             gradients = [self.parameters[number].grad for number in planned if number not in done]
             if gradients:

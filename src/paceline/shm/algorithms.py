@@ -35,7 +35,7 @@ def all_reduce(channel: Channel, call: bytes, tensor: Tensor, op: str) -> None:
         channel.meet(call)
         if channel.size == 2:  # reading its own slot back would take the memory from the peer that is next to write it
             slots = [piece, slots[1]] if channel.rank == 0 else [slots[0], piece]
-        _reduce_into(piece, slots, op)
+        reduce_into(piece, slots, op)
 
 
 def reduce_scatter(channel: Channel, call: bytes, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
@@ -47,7 +47,7 @@ def reduce_scatter(channel: Channel, call: bytes, output: Tensor, inputs: Sequen
             slots[channel.rank].narrow(0, rank * step, piece.numel()).copy_(piece)
         channel.meet(call)
         result = output[start : start + step]
-        _reduce_into(result, [slot.narrow(0, channel.rank * step, result.numel()) for slot in slots], op)
+        reduce_into(result, [slot.narrow(0, channel.rank * step, result.numel()) for slot in slots], op)
 
 
 def all_gather(channel: Channel, call: bytes, outputs: Sequence[Tensor], own: Tensor) -> None:
@@ -102,7 +102,7 @@ def _pieces(channel: Channel, tensor: Tensor) -> Sequence[Tensor]:
     return torch.split(tensor, channel.slot_bytes // tensor.itemsize)
 
 
-def _reduce_into(result: Tensor, parts: Sequence[Tensor], op: str) -> None:
+def reduce_into(result: Tensor, parts: Sequence[Tensor], op: str) -> None:
     if len(parts) == 1:
         result.copy_(parts[0])
         return

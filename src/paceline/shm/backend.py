@@ -58,7 +58,7 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     if "no" not in from_all("attached", "yes" if channel else "no") and channel:
         if len(hosts) == 1:
             group = SharedMemoryGroup(channel, store, gloo)
-        elif len(hosts) < size:
+        else:
             group = TieredGroup(channel, store, gloo, hosts, timeout)
     gloo.barrier().wait()  # the store may live in a process that ends as soon as it is done here
     return group

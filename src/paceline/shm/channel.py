@@ -65,6 +65,11 @@ def of_message(call: bytes) -> bytes:
     return call[:-1] + _MESSAGE
 
 
+def mismatch(sides: dict[int, str]) -> PacelineError:
+    advice = "Every process must make the same calls in the same order, with equal shapes and dtypes."
+    return disagreement("a collective call", sides, advice)
+
+
 def _each_call(made: bytes) -> list[bytes]:
     return [made[at : at + _CALL_BYTES] for at in range(0, len(made), _CALL_BYTES)]
 
@@ -137,6 +142,9 @@ class Channel:
         if made != call * self.size and not _is_called_off(made):
             raise self._mismatch(made)
 
+    def where(self, call: bytes) -> str:
+        return f"{_text(call)} at {self.site or call_site()}"
+
     def fail(self, error: BaseException) -> None:
         """Make every later round raise, on every process: after a broken one, nobody knows where the rest are."""
         if not self._memory[0]:
@@ -157,11 +165,7 @@ class Channel:
         self.meet(label("comparing call sites"))
         calls = _each_call(made)
         sides = (f"{_text(call)} at {_text(slot[:_SITE_BYTES])}" for call, slot in zip(calls, slots, strict=True))
-        return disagreement(
-            "a collective call",
-            dict(zip(self.members, sides, strict=True)),
-            "Every process must make the same calls in the same order, with equal shapes and dtypes.",
-        )
+        return mismatch(dict(zip(self.members, sides, strict=True)))
 
     def _recorded_failure(self) -> PacelineError:
         return PeerLostError(_text(self._memory[1:_FAILURE_BYTES]))
@@ -182,7 +186,7 @@ class Channel:
 
     def _lost(self, ranks: list[int], event: str, call: bytes, advice: str) -> PacelineError:
         who = name_processes([self.members[rank] for rank in ranks]).capitalize()
-        where = f"{_text(call)} at {self.site or call_site()}"
+        where = self.where(call)
         return PeerLostError(f"{who} {event} while process {self.members[self.rank]} waited in {where}. {advice}")
 
     def _absent(self) -> Iterator[int]:
