@@ -24,7 +24,7 @@ def window_state(engine: Engine) -> dict[str, Any]:
     return {
         "position": window.position if is_open else 0,
         "counts": engine.ledger.counts() if is_open else None,
-        "term_counts": sorted(engine.usual_term_counts),
+        "term_counts": sorted(engine.decider.usual_term_counts),
         "has_gathered": engine.has_gathered_gradients,
     }
 
@@ -83,7 +83,10 @@ def plan_load(engine: Engine, names: dict[int, str], saved: Saved) -> Callable[[
                 for key, size, gradient in entry.get("pending", ()):
                     ledger.add_pending(key, size, {number: _for(parameter, gradient)})
         engine.has_put_off_sum = any(engine.world.exchange("load_state", gradients.has_local))
-        engine.usual_term_counts, engine.has_gathered_gradients = set(window["term_counts"]), window["has_gathered"]
+        engine.decider.usual_term_counts, engine.has_gathered_gradients = (
+            set(window["term_counts"]),
+            window["has_gathered"],
+        )
         if window["position"]:
             engine.window.position, engine.window.is_closing = window["position"], False
             ledger.load_counts(window["counts"])

@@ -4,9 +4,9 @@ The safetensors library writes only whole files to local paths. Here the bytes c
 tensors' memory, so that they can be hashed and sent anywhere with no copy of the whole.
 """
 
-import json
 from collections.abc import Hashable, Iterator, Mapping
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -31,6 +31,7 @@ DTYPES = {
     torch.bool: "BOOL",
 }
 
+_IN_NUMPY = {torch.float64, torch.float32, torch.int64}
 _ALIGNMENT = 64
 _DEVICE_BYTES = 64 * 2**20  # fetched from a GPU at a time
 
@@ -63,9 +64,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def pieces(tensor: Tensor) -> Iterator[memoryview]:
-    flat = as_bytes(tensor)
-    for piece in (flat,) if flat.is_cpu else flat.split(_DEVICE_BYTES):
-        yield piece.cpu().numpy().data
+    if tensor.is_cpu and tensor.dtype in _IN_NUMPY and tensor.numel() and tensor.is_contiguous():
+        yield tensor.numpy(force=True).data.cast("B")  # a third of the calls, which matters for small tensors
+    else:
+        flat = as_bytes(tensor)
+        yield from (piece.cpu().numpy().data for piece in ((flat,) if flat.is_cpu else flat.split(_DEVICE_BYTES)))
     mapped.release(tensor)  # or saving an offloaded model would bring all of it into memory
 
 
@@ -75,10 +78,10 @@ def file_pieces(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | Non
     header: dict[str, object] = {"__metadata__": {**(metadata or {}), "format": "pt"}}
     end = 0
     for name, tensor in ordered:
-        shape = tensor.shape if tensor.dtype in DTYPES else (*tensor.shape, tensor.itemsize)
+        shape = tuple(tensor.shape) if tensor.dtype in DTYPES else (*tensor.shape, tensor.itemsize)
         start, end = end, end + tensor.nbytes
         header[name] = {"dtype": DTYPES.get(tensor.dtype, "U8"), "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = msgspec.json.encode(header)
     text += b" " * (-(len(text) + 8) % _ALIGNMENT)
     yield memoryview(len(text).to_bytes(8, "little") + text)
     for _, tensor in ordered:

@@ -17,7 +17,7 @@ from paceline.parallel import averaging
 from paceline.parallel.audit import Audit
 from paceline.parallel.buffers import Buffers
 from paceline.parallel.compression import compressor_for
-from paceline.parallel.gradients import Gradients
+from paceline.parallel.gradients import Gradients, Report
 from paceline.parallel.pipeline.running import Pipeline
 from paceline.precision.scaler import LossScaler
 from paceline.runtime.layout import Layout
@@ -27,7 +27,7 @@ from paceline.training.leftovers import Leftovers
 from paceline.training.loss import Loss
 from paceline.training.metrics import Means
 from paceline.training.shards import rebind
-from paceline.training.weighting import Decision, Facts, decide
+from paceline.training.weighting import Decider, Decision
 from paceline.training.window import Window
 from paceline.training.zero import ZeroWindow
 from paceline.zero.running import Zero
@@ -54,8 +54,7 @@ class Engine:
         self.leftovers = Leftovers()
         self.has_gathered_gradients = False
         self._known_sizes: list[int] = []
-        self.usual_term_counts: set[int] = set()
-        self._decided: tuple[object, Decision] | None = None
+        self.decider = Decider()
         self._is_syncing = True
         self.has_put_off_sum = False
         self.is_local = False
@@ -109,17 +108,17 @@ class Engine:
                 loss.backward([scale], **options)
             return
 
-        def report() -> tuple[Facts, tuple[int, bool, bool]]:
+        def report() -> tuple[bytes, tuple[int, bool, bool]]:
             nonlocal loss
             loss = Loss(value, count, reduction, gradient)
             if not self.gradients.parameters:
                 raise PacelineError("backward has no prepared parameter. Pass the model and optimizer to prepare.")
             facts = loss.facts(self.loops, self.team.rank, self.has_gathered_gradients)
-            return facts, self.place
+            return self.decider.pack(facts), self.place
 
         facts, places = zip(*self.team.exchange_result("backward", report), strict=True)
         self.require_same_place(places)
-        decision = self.decide(list(facts))
+        decision = self.decider.decide(facts)
         self.means.remember(loss, decision)
         if self.zero and self.zero_window:
             self.zero.check_batch(self.roster.batch_sizes, window.steps)
@@ -145,15 +144,6 @@ class Engine:
 
     def require_same_place(self, places: Sequence[tuple[int, bool, bool]]) -> None:
         require_same("(micro-batch, is the last, syncs)", places, "Use accumulate and no_sync alike on all.")
-
-    def decide(self, facts: list[Facts]) -> Decision:
-        grounds = facts, frozenset(self.usual_term_counts)
-        if self._decided is None or self._decided[0] != grounds:  # most steps are like the one before
-            self._decided = grounds, decide(*grounds)
-        decision = self._decided[1]
-        if not decision.is_loop_over_samples:
-            self.usual_term_counts.add(len(decision.weights))
-        return decision
 
     def begin_adding(self, call: int, decision: Decision) -> None:
         if self.window.has_several:
@@ -268,13 +258,13 @@ class Engine:
     def _sum(self, call: str) -> None:
         gradients, buffers = self.gradients, self.buffers
         if gradients.must_sum:
-            own = (gradients.report(), buffers.moved(), self._learning_rates())
+            own = (tuple(gradients.report()), buffers.moved(), self._learning_rates())  # a named one pickles slowly
             reports, moved, rates = zip(*gradients.team.exchange(call, own), strict=True)
             if self.is_local:
                 gradients.keep_local()
             else:
                 with clock.communication:
-                    gradients.sum(list(reports))
+                    gradients.sum(list(map(Report._make, reports)))
             buffers.equalise(list(moved))
             advice = "Pass the scheduler to prepare, and base any change of rate on accelerator.mean(value)."
             require_same("the learning rates", rates, advice)

@@ -4,7 +4,8 @@ Every process runs this on every process's facts, and so reaches the same decisi
 """
 
 import math
-from collections.abc import Collection, Mapping
+import pickle
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from paceline.config.errors import PacelineError, require_same
@@ -62,6 +63,29 @@ class Decision(NamedTuple):
     def totals(self) -> dict[int, float]:
         """For each group, the count of its first term."""
         return {weight.group: weight.total for weight in reversed(self.weights)}
+
+
+class Decider:
+    """Most steps are like the one before, so it keeps what it last packed and decided."""
+
+    def __init__(self) -> None:
+        self.usual_term_counts: set[int] = set()
+        self._packed: tuple[Facts, bytes] | None = None
+        self._decided: tuple[object, Decision] | None = None
+
+    def pack(self, facts: Facts) -> bytes:
+        if self._packed is None or self._packed[0] != facts:
+            self._packed = facts, pickle.dumps(facts)
+        return self._packed[1]
+
+    def decide(self, packed: Sequence[bytes]) -> Decision:
+        usual = frozenset(self.usual_term_counts)
+        if self._decided is None or self._decided[0] != (packed, usual):
+            self._decided = (packed, usual), decide(list(map(pickle.loads, packed)), usual)
+        decision = self._decided[1]
+        if not decision.is_loop_over_samples:
+            self.usual_term_counts.add(len(decision.weights))
+        return decision
 
 
 class RunningMean:

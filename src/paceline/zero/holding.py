@@ -15,6 +15,7 @@ from paceline.parallel.audit import is_due
 from paceline.runtime.team import CPU, Team
 from paceline.tensors import elsewhere, nested
 from paceline.tensors.fingerprint import fingerprint
+from paceline.zero import private
 
 _ATTRIBUTE = "_paceline_holder"
 
@@ -48,7 +49,7 @@ class Holder:
         self._is_sliced = engine.zero_optimization_stage() == 3
         if any(state.get("step", 1) for state in self.optimizer.state.values()):  # it has been trained, or loaded
             self.plan_load(self.optimizer.state_dict())()
-        internals.link_deepspeed_state(engine)
+        private.link_deepspeed_state(engine)
         self.optimizer.state.clear()
         self.optimizer.state[self._optimized[0]] = {}  # by which a reset is noticed
         self.note_step()
@@ -100,7 +101,7 @@ class Holder:
 
     def optimizer_state(self) -> dict[str, Any]:
         """As torch's `state_dict` would be."""
-        internals.link_deepspeed_state(self._engine)  # it does so itself when only its first group has any
+        private.link_deepspeed_state(self._engine)  # it does so itself when only its first group has any
         numbers, state = {each: at for at, each in enumerate(self._optimized)}, {}
         for members, flats, states in self._groups():
             first = states.get(flats[0], {})
@@ -136,7 +137,7 @@ class Holder:
                         key: torch.zeros_like(flat) if value is Held else nested.map_tensors(Tensor.clone, value)
                         for key, value in counters(members[0]).items()
                     }
-            internals.link_deepspeed_state(self._engine)
+            private.link_deepspeed_state(self._engine)
             for parameter in filter(self._trained.__contains__, self._optimized):
                 for key in (key for key, value in counters(parameter).items() if value is Held):
                     self._fill(parameter, key, read(entries[parameter][key]))
@@ -156,7 +157,7 @@ class Holder:
     def _groups(self) -> list[tuple[list[Tensor], list[Tensor], dict[Tensor, Any]]]:
         """For each group: its trained parameters, the flat tensors that stand for them, and the states of all those."""
         members = ([each for each in group["params"] if each in self._trained] for group in self.optimizer.param_groups)
-        flats, states = internals.deepspeed_slices(self._engine)
+        flats, states = private.deepspeed_slices(self._engine)
         return [(each, own, states) for each, own in zip(filter(None, members), flats, strict=True)]
 
     def _mark(self, parameter: Tensor) -> tuple[int, int]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.config import internals
 from paceline.config.deepspeed import BATCH_KEYS
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
@@ -16,7 +15,7 @@ from paceline.parallel import guards
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
 from paceline.tensors.patch import intercept_calls
-from paceline.zero import starting
+from paceline.zero import private, starting
 from paceline.zero.holding import Holder
 
 _USE_SHARD = "Parallelism(shard='all') has no such limit."
@@ -82,7 +81,7 @@ class Zero:
         self._require_stepped()
         if _trained(self._optimizer.param_groups) != self._trained:
             raise PacelineError(f"DeepSpeed cannot freeze, unfreeze or add parameters after prepare. {_USE_SHARD}")
-        with internals.deepspeed_backward(self._engine):
+        with private.deepspeed_backward(self._engine):
             reached = differentiate(self._engine.optimizer.loss_scale)
         advice = f"DeepSpeed would add up the gradients of different ones. {_USE_SHARD}"
         require_same("which parameters were used", self._world.exchange("backward", hash(tuple(reached))), advice)
@@ -131,7 +130,7 @@ class Zero:
         self.holder.require_untouched()
         for group, settings in zip(self._twin.param_groups, _settings(self._groups), strict=True):
             group.update(settings)
-        with internals.deepspeed_stepping(self._engine, limit, factor):
+        with private.deepspeed_stepping(self._engine, limit, factor):
             self._engine.step()
         self.holder.note_step()
         self._used.clear()

@@ -18,6 +18,7 @@ from paceline.runtime.layout import Layout
 from paceline.runtime.world import World
 from paceline.tensors.optimizers import ELEMENTWISE
 from paceline.tuning.fused import fusing
+from paceline.zero import private
 
 _ITS_OWN = ("DeepSpeedCPUAdam", "FusedAdam", "DeepSpeedCPULion", "FusedLion", "DeepSpeedCPUAdagrad")
 
@@ -88,8 +89,8 @@ def connect(world: World, device: torch.device) -> Any:
     variables = {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(device.index or 0)}
     world.cleanup.enter_context(environment.patched(variables))
     deepspeed = import_module("deepspeed")
-    internals.spare_deepspeed_its_shared_memory()
-    world.cleanup.callback(internals.forget_deepspeed_job, nn.functional.linear)
+    private.spare_deepspeed_its_shared_memory()
+    world.cleanup.callback(private.forget_deepspeed_job, nn.functional.linear)
     # It calls these by their earlier names, and torch would say so at every call.
     warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
     deepspeed.init_distributed()

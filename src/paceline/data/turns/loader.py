@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from paceline.config import internals
 from paceline.config.clock import clock
 from paceline.data import inspection
 from paceline.data.dealing import Dealt
@@ -169,7 +170,8 @@ class LoaderInTurn(DataLoader[Any]):
         """The batches after the skipped ones. Those of a map-style dataset are not loaded."""
         on_arrival = partial(generators.restore, record["ahead"], None) if record["ahead"] else lambda: None
         if not skipped:
-            return iter(self._reader)
+            is_here = type(self._reader) is DataLoader and not self._reader.num_workers
+            return internals.unlabelled(iter(self._reader)) if is_here else iter(self._reader)
         for name in arguments_of(self._reader).keys() & {"sampler", "batch_sampler"}:
             sampler = Skipping(getattr(self._reader, name), skipped, on_arrival)
             return iter(remade(self._reader, persistent_workers=False, **{name: sampler}))

@@ -63,7 +63,7 @@ class Weigher:
     def backward(self, number: int, result: Any) -> None:
         engine, piece, losses = self._engine, self._pieces[number], []
 
-        def report() -> Facts:
+        def report() -> bytes:
             losses.append(
                 loss := Loss(loss_in(result), self._count and self._count(*piece.used), self._reduction, None)
             )
@@ -74,12 +74,12 @@ class Weigher:
             if piece.is_probe and self._facts and facts.terms and piece.rows != self._pieces[0].rows:
                 self._compare_with(facts)
             self._facts += [facts] * piece.is_real
-            return facts
+            return engine.decider.pack(facts)
 
         facts, (loss,) = engine.team.exchange_result(CALL, report), losses
         weights: list[float | None] = [0.0]
         if not piece.is_probe:
-            self._decisions.append(decision := engine.decide(facts))
+            self._decisions.append(decision := engine.decider.decide(facts))
             self._mean = mean = self._mean or RunningMean(decision.weights[0].group, self._parts)
             factor = self._scale * mean.add(decision)
             if mean.group in decision.totals:
@@ -124,7 +124,7 @@ class Weigher:
     def _compare_with(self, probe: Facts) -> None:
         """Among micro-batches of one size, a number that equals it cannot be told from it."""
         try:
-            together = decide([self._facts[0], probe], self._engine.usual_term_counts)
+            together = decide([self._facts[0], probe], self._engine.decider.usual_term_counts)
         except PacelineError as error:
             raise PacelineError(_DEPENDS_ON_SIZE) from error
         if together.is_loop_over_samples or self._decisions[0].is_loop_over_samples:
