@@ -11,9 +11,10 @@ from interface_worker import CALLS
 from interfaces import bench_interfaces, bench_watching
 from jobs import dropin_launcher, run_job, spread, torchrun
 from layout_worker import LAYOUTS, LLAMAS
+from levers import LEVERS
 from offload import bench_decoding, bench_large
 from start import bench_start
-from steps import CASES, PEERS, bench_cases, bench_steps
+from steps import CASES, PEERS, bench_cases, bench_growth, bench_levers, bench_steps
 from workloads import STATES, WORKLOADS
 
 # title, Accelerate's figure, Paceline's figure, the limit
@@ -147,6 +148,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=WORKLOADS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[1:])
+    parser.add_argument("--levers", nargs="+", choices=LEVERS, default=LEVERS)
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=list(CALLS))
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
@@ -154,6 +156,8 @@ def main():
     benches = {
         "step": bench_steps,
         "cases": bench_cases,
+        "levers": bench_levers,
+        "growth": bench_growth,
         "all_reduce": bench_all_reduce,
         "checkpoint": bench_checkpoints,
     }

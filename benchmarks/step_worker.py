@@ -1,6 +1,6 @@
 """One process of the training benchmark.
 
-Usage: step_worker.py LIBRARY WORKLOAD CASE RESULT_FILE
+Usage: step_worker.py {LIBRARY,paceline-LEVER} WORKLOAD CASE RESULT_FILE
 """
 
 import itertools
@@ -14,6 +14,7 @@ from statistics import median
 
 import torch
 import torch.distributed as dist
+from levers import turn_off
 from steps import CASES
 from torch.utils.data import DataLoader, TensorDataset
 from trainers import TRAINERS
@@ -23,6 +24,9 @@ CHECKED_STEPS, WARM_UP_STEPS, EPOCHS = 3, 2, 2
 
 
 def main(library, name, case_name, result_file):
+    library, _, lever = library.partition("-")
+    if lever:
+        turn_off(lever)
     plan, case = WORKLOADS[name], CASES[case_name]
     batch, timed_steps = 2 * plan.share * case.scale, max(plan.steps // case.scale // case.accumulation, 3)
     torch.manual_seed(0)
@@ -53,13 +57,16 @@ def main(library, name, case_name, result_file):
         ends = [end for _, end in loop][-timed_steps - 1 :]
         result = {"ms": median(end - start for start, end in itertools.pairwise(ends)) * 1e3}
     totals = torch.tensor([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, *losses])
-    if library == "paceline":
-        times = []
-        for x, y in itertools.islice(loader, timed_steps):
+    if library == "paceline" and case_name == "usual" and not lever:
+        ratios, loop = [], run(loader)
+        x, y = (each[: plan.share] for each in (inputs, targets))
+        for _ in range(timed_steps):  # in turns, since a machine's speed drifts by more than the difference
             began = time.perf_counter()
+            _, stepped = next(loop)
             torch.autograd.grad(loss_of(model, x, y), trained)
-            times.append(time.perf_counter() - began)
-        result["compute_ms"] = median(times) * 1e3 * case.accumulation
+            dist.barrier()
+            ratios.append((stepped - began) / (time.perf_counter() - stepped))
+        result["over_compute"] = median(ratios)
     if case.processes > 1:
         dist.all_reduce(totals)
     if case.processes == 1 or dist.get_rank() == 0:

@@ -34,12 +34,12 @@ CASES = {
 }
 
 
-def measure(options, paceline, name, case_name):
+def measure(options, paceline, name, case_name, others=None):
     """Each library's results, round by round."""
-    case, runs = CASES[case_name], {library: [] for library in ["paceline", *options.peers]}
+    case, runs = CASES[case_name], {library: [] for library in ["paceline", *(others or options.peers)]}
     for _ in range(options.rounds):
         for library, results in runs.items():
-            job, is_ours = ("step_worker.py", library, name, case_name), library == "paceline"
+            job, is_ours = ("step_worker.py", library, name, case_name), library.startswith("paceline")
             if case.hosts > 1:
                 results.append(run_on_two_hosts(sys.executable if is_ours else options.peer, is_ours, *job))
             else:
@@ -59,7 +59,10 @@ def speed_ups(runs, peer):
 
 
 def print_head(first, peers):
-    titles = [first, "Paceline", "Compute alone", peers[0], *(f"Speed-up over {peer}" for peer in peers), "Memory"]
+    print_titles(first, peers[0], "Paceline", *(f"Speed-up over {peer}" for peer in peers), "Beyond compute", "Memory")
+
+
+def print_titles(*titles):
     print("", *(f" {title} " for title in titles), "\n" + "|---" * len(titles) + "|", sep="|")
 
 
@@ -67,10 +70,11 @@ def print_row(title, runs, peers):
     def middle(library, key):
         return median(run[key] for run in runs[library])
 
-    times = [middle("paceline", "ms"), middle("paceline", "compute_ms"), middle(peers[0], "ms")]
+    times = [middle(peers[0], "ms"), middle("paceline", "ms")]
     memory = middle("paceline", "peak_mib")
     cells = [title, *(f"{ms:,.{max(2 - math.floor(math.log10(ms)), 0)}f} ms" for ms in times)]
     cells += (spread(speed_ups(runs, peer)) for peer in peers)
+    cells.append(f"{middle('paceline', 'over_compute') - 1:+.0%}" if "over_compute" in runs["paceline"][0] else "")
     cells.append(f"{memory:,.0f} MiB ({memory / middle(peers[0], 'peak_mib') - 1:+.0%})")
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -85,7 +89,7 @@ def bench_steps(options, paceline):
         list(map(geometric_mean, zip(*(speed_ups(runs, peer) for runs in in_the_mean), strict=True)))
         for peer in options.peers
     )
-    print(f"| Geometric mean | | | | {' | '.join(map(spread, means))} | |\n" if in_the_mean else "")
+    print(f"| Geometric mean | | | {' | '.join(map(spread, means))} | | |\n" if in_the_mean else "")
 
 
 def bench_cases(options, paceline):
@@ -93,3 +97,16 @@ def bench_cases(options, paceline):
     for case in options.cases:
         for name in options.models or VARIED:
             print_row(f"{case}, {name}", measure(options, paceline, name, case), options.peers)
+
+
+def bench_levers(options, paceline):
+    print_titles("Model", *options.levers)
+    for name in options.models or VARIED:
+        runs = measure(options, paceline, name, "usual", without := [f"paceline-{each}" for each in options.levers])
+        print(f"| {name} | {' | '.join(spread(speed_ups(runs, each)) for each in without)} |", flush=True)
+
+
+def bench_growth(options, paceline):
+    for name in options.models or ["tiny", "mlp"]:
+        mib = run_job(paceline, "growth_worker.py", name, processes=options.processes)
+        print(f"{name}, MiB after each number of steps:", *(f"{steps}: {size:.1f}" for steps, size in mib.items()))
