@@ -1,18 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+VERSIONS := 3.11:2.9.1 3.11:2.13.0 3.15:2.16.0
 COMPILE := $(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate
 
 # Or each of hundreds of processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-trackers lint bench exits soak constraints
+.PHONY: demo test test-integration test-versions test-installs test-trackers lint docs bench exits soak constraints
 
 demo: .venv/has-examples
 	$(BIN)/paceline launch --cpu -n 2 examples/digits.py
 
-test: .venv/has-dev .venv-dropin/has-dropin .venv-peer/has-accelerate
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: .venv/has-dev
+	$(PYTEST) -m 'not integration' $(ARGS)
+
+test-integration: .venv/has-dev .venv-dropin/has-dropin .venv-peer/has-accelerate
+	$(PYTEST) -m integration --no-loadscope-reorder $(ARGS)
+
+test-versions: .venv/has-dev
+	ARGS='$(ARGS)' .ci/versions $(VERSIONS)
+
+test-installs: .venv/has-dev
+	.ci/installs
 
 test-trackers: .venv-trackers/has-clients
 	.venv-trackers/bin/python -m pytest tests/trackers/test_clients.py $(ARGS)
@@ -22,6 +33,9 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/has-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
 
 bench: .venv-dropin/has-dropin .venv-peer/has-others
 	$(BIN)/python benchmarks/run.py --peer .venv-peer/bin/python $(ARGS)

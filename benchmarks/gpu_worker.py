@@ -36,10 +36,11 @@ def llama(samples, length=1024, **shape):
 
 
 def resnet50(samples):
-    from torchvision.models import resnet50
+    from transformers import ResNetConfig, ResNetForImageClassification
 
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
     images, classes = torch.randn(samples, 3, 224, 224), torch.randint(1000, (samples,))
-    return Workload(resnet50(), images, classes, lambda model, x, y: F.cross_entropy(model(x), y))
+    return Workload(model, images, classes, lambda model, x, y: F.cross_entropy(model(x).logits, y))
 
 
 # name: (builder, batch size, steps in a round, precision)
@@ -81,7 +82,7 @@ def training(library, is_best, case):
     batches = list(zip(inputs.split(batch), targets.split(batch), strict=True))
     if is_best:
         batches = [(x.pin_memory(), y.pin_memory()) for x, y in batches]
-    loader = DataLoader(batches * 10**4, batch_size=None)
+    loader = DataLoader(batches * 10**4, batch_size=None, pin_memory=is_best)
     optimizer = torch.optim.AdamW(model.to(accelerator.device).parameters(), lr=1e-5, fused=is_best or None)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 

@@ -81,6 +81,7 @@ def stream_on_cpu(patch):
     event = SimpleNamespace(record=nothing, synchronize=nothing)
     module = SimpleNamespace(
         Stream=nothing,
+        device=lambda _: nullcontext(),
         stream=lambda _: nullcontext(),
         Event=lambda: event,
         current_stream=lambda _: SimpleNamespace(wait_event=nothing),

@@ -21,6 +21,15 @@ def test_llama_matches_plain_pytorch(layout, window, recomputes):
     )
 
 
+def test_mixed_precision():
+    def script(accelerator):
+        model, tokens = accelerator.prepare(Llama().float()), Llama.data(2).tensors[0]
+        accelerator.backward(loss := model(tokens, labels=tokens).loss)
+        return loss.detach(), accelerator.clip_grad_norm_(model.parameters(), 1.0)
+
+    assert_all_close(in_layout("context", script, plan=None, mixed_precision="bf16"), expected(script), 2e-2)
+
+
 @pytest.mark.parametrize("length", [1, 5, 6, 7])
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_padding_and_short_sequences(length, is_padded):

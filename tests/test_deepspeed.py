@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -9,14 +10,19 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from layouts import Llama, Tower, expected, train
 from safetensors.torch import load_file
 from support import Plain, assert_all_close, assert_refused, fit, launch, on, regression_data, write_script
 from torch import nn, optim
 from torch.utils.data import DataLoader
 
-from paceline import DeepSpeed, Parallelism, set_seed
+from paceline import DeepSpeed, PacelineError, Parallelism, set_seed
+from paceline.config import deepspeed
+from paceline.config.settings import resolve
 
+pytestmark = pytest.mark.integration
 OFFLOAD = {"offload_optimizer_device": "cpu"}
 STAGES = {
     "1": DeepSpeed(zero_stage=1),
@@ -191,7 +197,10 @@ def test_checkpoints_move_between_deepspeed_and_other_layouts(tmp_path, stage):
 
 
 @pytest.mark.parametrize("stage", "23")
-@pytest.mark.parametrize(("precision", "kind"), [("bf16", optim.AdamW), ("fp16", optim.AdamW), ("no", optim.Adagrad)])
+@pytest.mark.parametrize(
+    ("precision", "kind"), [("bf16", optim.AdamW), ("fp16", optim.AdamW), ("no", optim.Adagrad), ("no", optim.NAdam)]
+)
+@pytest.mark.sampled
 def test_other_state_resumes_bit_for_bit(tmp_path, stage, precision, kind):
     config = (STAGES[stage].config or {}) | {"fp16": {"initial_scale_power": 18, "hysteresis": 1}}
     options = {"deepspeed": DeepSpeed(zero_stage=int(stage), config=config), "mixed_precision": precision}
@@ -342,6 +351,7 @@ def test_what_deepspeed_cannot_do_exactly_is_refused(script, options, phrase):
         ({"zero_optimization": {"zero_quantized_gradients": True}}, "depends on the number of processes"),
         ({"zero_optimization": {"overlap": True}}, "DeepSpeed refused its settings"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "must be one of none, cpu"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.3}}}, "save_state cannot read"),
         ({"train_micro_batch_size_per_gpu": 4}, "the loader makes it 2"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "has lr 0.5"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, "the script has AdamW"),
@@ -354,3 +364,27 @@ def test_what_deepspeed_cannot_do_exactly_is_refused(script, options, phrase):
 )
 def test_json_that_cannot_be_honoured(config, phrase):
     assert_refused(2, doing(step), phrase, deepspeed=DeepSpeed(zero_stage=2, config=config))
+
+
+def test_keys_that_only_choose_a_method_and_open_mpis_local_rank(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", "1")
+    config = {"zero_optimization": {"stage": 1, "overlap_comm": True, "compute_grad_norm": False}}
+    assert_all_close(on(2, train, Single, deepspeed=DeepSpeed(config=config)), expected(train, Single), 1e-5)
+
+
+KEYS = st.sampled_from([*deepspeed._KEYS, "stage", "enabled", "device", "offload_optimizer", "offload_param"])
+JSON = st.recursive(
+    st.sampled_from([None, True, False, 0, 1, 2, -1.5, "auto", "cpu", "", []]),
+    lambda inner: st.dictionaries(KEYS, inner),
+)
+
+
+@settings(max_examples=300)
+@given(
+    JSON.map(json.dumps) | JSON.map(lambda zero: json.dumps({"zero_optimization": zero})) | st.text("{}[]:,\"a1/*'\n ")
+)
+def test_any_json_gives_settings_or_a_paceline_error(tmp_path_factory, text):
+    (path := tmp_path_factory.getbasetemp() / "ds.json").write_text(text)
+    with suppress(PacelineError):
+        config, content = deepspeed.adopt(resolve({"deepspeed_config_file": path, "zero_stage": 2}), None)
+        assert deepspeed.for_engine(content, config, 8, 100)["zero_optimization"]["stage"] == 2

@@ -16,6 +16,7 @@ from support import PACELINE, assert_refused, errors, on, write_script
 
 from paceline import PacelineError
 
+pytestmark = pytest.mark.integration
 TESTS = Path(__file__).parent
 
 

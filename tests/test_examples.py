@@ -5,8 +5,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
-from support import launch
+import torch
+import transformers
+from safetensors.torch import load_file
+from support import finish, launch, launching
 
+pytestmark = pytest.mark.integration
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -42,3 +46,28 @@ def test_finetuning_on_a_file_saved_on_windows(tmp_path):
     before, after = map(float, re.findall(r"Perplexity \w+: ([\d.]+)", job.stdout))
     assert after < before
     assert (tmp_path / "model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "loader"),
+    [
+        ("gan", ["--epochs", 5], None),
+        ("embedder", ["--epochs", 2, "--samples", 90], "AutoModel"),
+        ("seq2seq", ["--epochs", 3, "--samples", 500], "AutoModelForSeq2SeqLM"),
+    ],
+)
+def test_interrupted_and_resumed_it_exports_the_same_model(tmp_path, name, flags, loader):
+    whole, cut = (["-n", 2, EXAMPLES / f"{name}.py", tmp_path / run, *flags] for run in ("whole", "cut"))
+    expected = launch(*whole, check=True).stdout
+    with launching(*cut) as job:
+        first = job.stdout.readline()
+        job.terminate()
+        status, output, errors = finish(job)
+    before, _, saved = (first + output).partition("Saved in ")
+    assert status == 0 and saved, errors
+    assert before + launch(*cut, check=True).stdout == expected
+    exports = [tmp_path / run / "model" for run in ("whole", "cut")]
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in exports), rtol=0, atol=0)
+    if loader:
+        _, report = getattr(transformers, loader).from_pretrained(exports[1], output_loading_info=True)
+        assert not any(report.values())

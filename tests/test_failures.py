@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import errors, finish, is_gone, launch, launching, network, wait_until, write_script
 
+pytestmark = pytest.mark.integration
 # Process 1 runs the statement in its arguments, from line 7, while the others gather at line 8.
 ONE_STRAYS = """
     import ctypes, os, sys, time

@@ -13,6 +13,7 @@ from support import launch, write_script
 from paceline.launch.program import Program
 from paceline.launch.prologue import find_prologue
 
+pytestmark = pytest.mark.integration
 WHO_AM_I = """
     "A docstring."
     import atexit, pickle, signal, sys, threading, time

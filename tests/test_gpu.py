@@ -28,6 +28,7 @@ from support import (
     squared_error,
     write_script,
 )
+from test_training import Branches
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -68,6 +69,24 @@ def test_weights_match_plain_pytorch(processes, window, kind):
         return to_cpu(fit(accelerator, model, loader, loss_of, kind(model.parameters(), lr=0.01)))
 
     assert_all_close(on(processes, script, 6, gradient_accumulation_steps=window), script(Plain(), 6 * window), 1e-7)
+
+
+def test_gradients_sent_during_backward_with_filler_and_changing_use():
+    def script(accelerator):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("paceline.parallel.buckets._NETWORK_BYTES", 64)
+            return to_cpu(fit(accelerator, Branches(), DataLoader(regression_data(31), 3)))
+
+    assert_all_close(on(2, script), script(Plain()), 1e-10)
+
+
+def test_a_pinned_buffer_of_the_scripts_may_be_filled_again():
+    def script(accelerator):
+        buffer, busy = torch.empty(4).pin_memory(), torch.ones(8192, 8192, device="cuda")
+        loader = accelerator.prepare(DataLoader(range(8), collate_fn=lambda batch: buffer.fill_(batch[0])))
+        return torch.stack([batch + 0 * (busy @ busy)[0, 0] for batch in loader])[:, 0].tolist()
+
+    assert on(1, script) == [list(range(8))]
 
 
 @PROCESSES
@@ -118,15 +137,16 @@ def test_step_does_not_wait_for_the_device():
         try:
             for mode in ("default", "error"):
                 torch.cuda.set_sync_debug_mode(mode)
-                accelerator.backward(squared_error(model, x, y))
+                accelerator.backward(loss := squared_error(model, x, y))
+                accelerator.mean(loss)
                 accelerator.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return optimizer.state[model[0].weight]["step"].item()
+        return optimizer.state_dict()["state"][0]["step"]
 
-    assert on(1, script) == [2]
+    torch.testing.assert_close(on(1, script), [torch.tensor(2.0)])
 
 
 def test_cpu_setting_wins():
@@ -192,7 +212,7 @@ def test_a_cuda_build_is_fit_to_fork_until_its_driver_has_started():
     text = "import sys; from paceline.launch.preloading import preload; print(preload(sys.argv[1:], '.'))"
     imports = [sys.executable, "-c", text, "import torch", "from paceline import Accelerator"]
     assert subprocess.check_output(imports) == b"True\n"
-    assert subprocess.check_output([*imports, "torch.cuda.is_available()"]) == b"False\n"
+    assert subprocess.check_output([*imports, "import torch; torch.cuda.is_available()"]) == b"False\n"
 
 
 def test_the_test_command_on_every_gpu():
@@ -283,15 +303,16 @@ def test_weights_are_streamed_for_inference_and_for_lora(tmp_path, place):
 
 
 def test_streaming_keeps_within_the_gpus_budget():
-    model, x = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(32))), torch.randn(4, 2048)
-    expected, _ = model(x).detach(), x.cuda() @ x.cuda().t()  # which makes cuBLAS take its own memory
+    model, x = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(32))), torch.randn(4096, 2048)
+    expected = model(x[:4]).detach()
+    F.linear(x.cuda(), x[:2048].cuda(), x[0].cuda())  # cuBLAS and the activations take their own memory
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_reserved()
     dispatch_model(model, infer_auto_device_map(model, {0: "150MB", "cpu": "1GB"}))
     with torch.no_grad():
         for _ in range(3):
-            torch.testing.assert_close(model(x), expected, atol=1e-4, rtol=1e-3)
-    assert torch.cuda.max_memory_allocated() - before < 170e6
+            torch.testing.assert_close(model(x)[:4], expected, atol=1e-4, rtol=1e-3)
+    assert torch.cuda.max_memory_reserved() - before < 150e6 + 3 * x.nbytes
 
 
 @pytest.mark.gpu(count=2)

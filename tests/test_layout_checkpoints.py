@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 
 from paceline import Parallelism, init_empty_weights, set_seed
 
+pytestmark = pytest.mark.integration
+
 
 def run(accelerator, folder=None, resume=None, batch=3, make=Tower):
     """Saves after each micro-batch, and so also inside windows."""

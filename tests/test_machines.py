@@ -10,6 +10,7 @@ from hosts import cluster
 from support import PACELINE, finish, wait_until, write_script
 from trainee import assert_trained_as_one_process
 
+pytestmark = pytest.mark.integration
 TRAINEE = trainee.__file__
 
 
@@ -116,7 +117,7 @@ def test_collectives_in_two_tiers(hosts, tmp_path, processes):
         rank, parts = Accelerator().process_index, range(1, dist.get_world_size() + 1)
         for dtype in (torch.bfloat16, torch.float64, torch.int16, torch.uint8):
             for op, expected in {"SUM": sum(parts), "PRODUCT": math.prod(parts), "MIN": 1, "MAX": len(parts)}.items():
-                for length in (0, 3, 300_001):
+                for length in (0, 1, 3, 300_001):
                     whole = torch.full((length, 2), rank + 1, dtype=dtype)
                     dist.all_reduce(whole[:, 1], getattr(dist.ReduceOp, op), async_op=True)
                     dist.barrier()

@@ -16,6 +16,7 @@ from paceline.launch.program import Program
 from paceline.launch.roster import terms_of
 from paceline.runtime.links import Link
 
+pytestmark = pytest.mark.integration
 SAY_RANK = ("--no_python", "sh", "-c", "echo $RANK; sleep $0")
 
 

@@ -8,6 +8,8 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 from support import is_gone, wait_until
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):

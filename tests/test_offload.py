@@ -34,6 +34,7 @@ from paceline.runtime import progress
 from paceline.tensors import mapped
 from paceline.testing import run
 
+pytestmark = pytest.mark.integration
 TIGHT = {"cpu": "1.5MB"}
 close = torch.testing.assert_close
 

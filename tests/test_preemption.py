@@ -13,6 +13,7 @@ import psutil
 import pytest
 from support import PACELINE, ids, is_gone, on, wait_until, write_script
 
+pytestmark = pytest.mark.integration
 SCRIPT = """
     import json, os, sys, time, torch
     from paceline import Accelerator

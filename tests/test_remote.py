@@ -8,19 +8,25 @@ import sys
 import uuid
 import warnings
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import pytest
 import s3fs
 import torch
 from fixtures import make
+from fsspec.implementations.local import LocalFileSystem
 from resuming import Script
 from safetensors.torch import load as load_bytes
 from saving import MANIFEST, Marked, load, save
 from support import PACELINE, assert_all_close, assert_refused, on, write_script
 from test_accelerate_folders import from_accelerate
 
-from paceline.testing import pool
+from paceline import Accelerator, PacelineError
+from paceline.config import environment
+from paceline.testing import pool, run
 
+pytestmark = pytest.mark.integration
 SERVER = """
 from moto.server import ThreadedMotoServer
 server = ThreadedMotoServer("127.0.0.1", 0)
@@ -116,3 +122,43 @@ def test_save_model_and_accelerates_folder(store, bucket):
     store.put(str(make.HERE / "accelerate_1_16"), f"{bucket}/old", recursive=True)
     expected = on(2, from_accelerate, make.HERE / "accelerate_1_16")[0]
     assert_all_close(on(2, from_accelerate, f"{bucket}/old"), expected, 0)
+
+
+class LikeHdfs(LocalFileSystem):
+    """`rmdir` takes the contents too, and a rename onto a file does nothing."""
+
+    protocol = "likehdfs"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return LocalFileSystem._strip_protocol(path.removeprefix("likehdfs://"))
+
+    def rmdir(self, path):
+        self.rm(path, recursive=True)
+
+    def mv(self, path, target):
+        if not self.exists(target):
+            super().mv(path, target)
+
+
+def test_a_file_system_that_is_silent_about_contents_and_refusals_loses_nothing(tmp_path):
+    fsspec.register_implementation("likehdfs", LikeHdfs, clobber=True)
+    accelerator = Accelerator(project_dir=f"likehdfs://{tmp_path}", keep_checkpoints=1, tune=False)
+    accelerator.prepare(torch.nn.Linear(1, 1))
+    accelerator.save_state()
+    (notes := tmp_path / "checkpoints" / "checkpoint_0" / "notes").touch()
+    latest = accelerator.save_state()
+    assert list(notes.parent.iterdir()) == [notes]
+    with pytest.raises(PacelineError, match="cannot replace"):
+        accelerator.save_state(latest)
+    assert accelerator.load_state() == latest
+
+
+def test_loading_on_hosts_that_have_no_local_ranks(bucket):
+    def script():
+        environment.replace_all({name: value for name, value in os.environ.items() if not name.startswith("LOCAL_")})
+        with mock.patch("socket.gethostname", lambda: f"host {os.environ['RANK']}"):
+            return Marked(Accelerator()).load(bucket)
+
+    save(1, bucket)
+    assert run(script, 2) == [1, 1]

@@ -9,6 +9,8 @@ from reported import MIB, logged, opening, write_hostile_run, write_log, write_s
 
 from paceline.cli.main import main
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def browser():

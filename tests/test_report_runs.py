@@ -11,6 +11,7 @@ from torch.optim import SGD
 
 from paceline.report.timing import SILENCE
 
+pytestmark = pytest.mark.integration
 STEP = 0.015  # seconds, spent asleep so that a busy machine slows no process more than another
 
 

@@ -14,6 +14,7 @@ from support import Stream, assert_refused, ids, on, regression_data
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+pytestmark = pytest.mark.integration
 WORKERS = {"num_workers": 2}
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 

@@ -16,6 +16,7 @@ from paceline import PacelineError
 from paceline.config import environment, placement
 from paceline.runtime import store
 
+pytestmark = pytest.mark.integration
 PYTHON = [sys.executable]
 LAUNCH = [*PACELINE, "launch"]
 # machines, tasks, what a task runs, the local ranks that come of it
@@ -94,15 +95,14 @@ def assert_one_job(job, folder, machines, local_ranks):
     assert max(result["threads"]) <= max(trainee.torch.get_num_threads() // 2, 1)
 
 
-@pytest.mark.parametrize(("machines", "tasks", "starter", "local_ranks"), LAYOUTS.values(), ids=LAYOUTS)
-def test_srun(slurm, tmp_path, machines, tasks, starter, local_ranks):
-    job = slurm("srun", "-N", machines, "-n", tasks, "-m", "cyclic", *starter, trainee.__file__, tmp_path)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("scheduler", ["slurm", "mpirun"])
+@pytest.mark.sampled
+def test_tasks_form_one_job(request, tmp_path, scheduler, layout):
+    machines, tasks, starter, local_ranks = LAYOUTS[layout]
+    where = ["srun", "-N", machines, "-m", "cyclic"] if scheduler == "slurm" else [machines]
+    job = request.getfixturevalue(scheduler)(*where, "-n", tasks, *starter, trainee.__file__, tmp_path)
     assert_one_job(job, tmp_path, machines, local_ranks)
-
-
-@pytest.mark.parametrize(("machines", "tasks", "starter", "local_ranks"), LAYOUTS.values(), ids=LAYOUTS)
-def test_mpirun(mpirun, tmp_path, machines, tasks, starter, local_ranks):
-    assert_one_job(mpirun(machines, "-n", tasks, *starter, trainee.__file__, tmp_path), tmp_path, machines, local_ranks)
 
 
 def test_batch_script_without_srun_is_one_process(slurm, tmp_path):

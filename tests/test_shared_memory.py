@@ -54,6 +54,19 @@ def test_asynchronous_calls_do_not_block_and_keep_their_order(tmp_path):
     assert on(2, script) == [[16, 16, 16]] * 2
 
 
+def test_a_callback_may_start_a_collective_and_wait_for_it():
+    def script(accelerator):
+        def again(done):
+            return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()
+
+        time.sleep(0.2 * accelerator.process_index)  # so that one attaches it while the first call still runs
+        dist.all_reduce(tensor := torch.ones(1), async_op=True).get_future().then(again)
+        dist.all_reduce(tensor)
+        return tensor.item()
+
+    assert on(2, script) == [8, 8]
+
+
 def test_subgroups_and_objects():
     def script(accelerator):
         rank = accelerator.process_index

@@ -158,6 +158,7 @@ def estimate(*arguments):
     )
 
 
+@pytest.mark.integration
 def test_estimate_memory_of_a_hub_id():
     text, rows, _ = estimate("openai-community/gpt2", "--shards", 1, 4)
     assert "124,439,808 parameters" in text

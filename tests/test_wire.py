@@ -1,4 +1,4 @@
-"""The connections that carry messages and sums between hosts. Here each host is a thread."""
+"""How hosts meet, and the connections that carry their messages and sums. Here each host is a thread."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from paceline import PacelineError
+from paceline.config.placement import Placement
+from paceline.runtime.store import fresh_part
 from paceline.shm import frames, wire
 
 
@@ -94,3 +97,18 @@ def test_all_learn_of_a_host_that_does_not_come(has_ended):
 
     assert (TimeoutError in each(wait, others)) != has_ended
     absent.close()
+
+
+def test_processes_find_each_other_whatever_an_earlier_start_has_left():
+    store, timeout = dist.HashStore(), timedelta(seconds=20)
+
+    def meet(rank):
+        part = fresh_part(store, Placement(rank, 3, rank, 3), timeout)
+        part.add("present", 1)
+        return part
+
+    store.set("paceline/asks/1", "of a process that died")
+    for _ in range(2):
+        assert [part.get("present") for part in each(meet, range(3))] == [b"3"] * 3
+    with pytest.raises(PacelineError, match="Processes 1, 2 did not join"):
+        fresh_part(store, Placement(0, 3, 0, 3), timedelta(seconds=0.05))

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 from environments import HERE, assert_agree, call, program, results
 
+pytestmark = pytest.mark.integration
 SCENARIOS = """map_style_batches streamed_batches shuffles samplers_on_their_own training manual_accumulation bf16
 collectives files resume device_maps offloading own_hooks utilities""".split()  # noqa: SIM905
 

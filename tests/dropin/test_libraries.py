@@ -7,6 +7,7 @@ import torch
 from environments import FOLDERS, assert_agree, call, program, results
 from support import write_script
 
+pytestmark = pytest.mark.integration
 ON_BOTH = ("trainer", "trl")
 
 

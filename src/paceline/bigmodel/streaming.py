@@ -4,6 +4,7 @@ To torch such a weight is on the device. Any operation on it fetches its layer, 
 the stand-in and not the copy. So no use can miss it, and a backward pass streams too.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, cycle
@@ -44,6 +45,9 @@ class Link:
             data[offset : offset + len(part)].copy_(part)
         return Copy(data, lambda: None)
 
+    def note_drop(self) -> None:
+        """The work that has been queued so far is the last to use some layer."""
+
 
 class PinnedLink(Link):
     """Fills one pinned buffer while the other crosses the bus, on a stream beside the one that computes."""
@@ -55,9 +59,16 @@ class PinnedLink(Link):
         buffers = (torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pins) for _ in range(2))
         self._length = _STAGING_BYTES
         self._buffers = cycle([(buffer, module.Event()) for buffer in buffers])
+        self._last_uses: deque[Any] = deque()
+
+    def note_drop(self) -> None:
+        (last_use := self._module.Event()).record(self._module.current_stream(self.device))
+        self._last_uses.append(last_use)
 
     def copy(self, parts: Sequence[tuple[int, Tensor]], size: int) -> Copy:
-        with self._module.stream(self._stream):
+        while self._last_uses:  # or copies that outrun the computing would fill the device
+            self._last_uses.popleft().synchronize()
+        with self._module.device(self.device), self._module.stream(self._stream):  # a new thread begins on device 0
             data = torch.empty(size, dtype=torch.uint8, device=self.device)
             for start in range(0, size, self._length):
                 (buffer, sent), end = next(self._buffers), min(start + self._length, size)
@@ -127,6 +138,7 @@ class Streamer:
         return self._link.copy(list(zip(offsets, map(as_bytes, tensors), strict=False)), offsets[-1])
 
     def drop(self, layer: int) -> None:
+        self._link.note_drop()
         for tensor in self._layers[layer] if self._releases else ():
             mapped.release(tensor)
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
@@ -9,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.checkpoint.memory import Pages
+from paceline.checkpoint.memory import Pages, pinned
 from paceline.config.errors import PacelineError
+from paceline.runtime.devices import synchronize
 from paceline.runtime.exiting import before_exit
 from paceline.runtime.world import World
 
@@ -55,6 +57,7 @@ class Background:
         self._pending: PendingSave | None = None
         self._group: dist.ProcessGroup | None = None
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._pin = ExitStack()
         before_exit(self._wait)
         world.cleanup.callback(self._close)
 
@@ -67,21 +70,20 @@ class Background:
     def stage(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Copy the tensors into memory that is kept for the next save, which then takes no page faults."""
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors.values()]
-        devices = {tensor.device for tensor in tensors.values() if not tensor.is_cpu}
-        pins = any(device.type == "cuda" for device in devices)
+        pins = any(tensor.is_cuda for tensor in tensors.values())
         copies, start = {}, 0
         with torch.inference_mode(False), torch.no_grad():
             if len(self._buffer) < sum(sizes):
-                self._buffer = self._buffer.new_empty(0)  # freed first, so that there are never two
-                room = sum(sizes) + _SPARE_BYTES
-                self._buffer = Pages().under(torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=pins))
+                self._free()  # first, so that there are never two
+                self._buffer = Pages().under(self._buffer.new_empty(sum(sizes) + _SPARE_BYTES))
+                if pins:
+                    self._pin.enter_context(pinned(self._buffer))
             typed = {dtype: self._buffer.view(dtype) for dtype in {tensor.dtype for tensor in tensors.values()}}
             for (name, tensor), size in zip(tensors.items(), sizes, strict=True):
                 shape = tensor.shape
                 copy = typed[tensor.dtype].as_strided(shape, _row_major(shape), start // tensor.itemsize)
                 copies[name], start = copy.copy_(tensor, non_blocking=pins), start + size
-        for device in devices:
-            torch.accelerator.synchronize(device)
+        synchronize(tensors.values())
         return copies
 
     def start(self, world: World, write: Callable[[dist.ProcessGroup | None], str]) -> PendingSave:
@@ -103,9 +105,14 @@ class Background:
             return error
         return None
 
+    def _free(self) -> None:
+        self._pin.close()
+        self._buffer = self._buffer.new_empty(0)
+
     def _close(self) -> None:
         failure = self._take_failure()
-        self._buffer, self._group = self._buffer.new_empty(0), None
+        self._free()
+        self._group = None
         if failure is not None:
             raise failure
 

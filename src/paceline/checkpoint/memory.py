@@ -8,10 +8,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 _POPULATE_WRITE = 23
+_FOR_ALL_DEVICES = 1
 _CHUNK_BYTES = 2**22
 _SMALL_PAGE_SECONDS_A_BYTE = 2.5e-10
 _TRIAL_SECONDS = 0.01
@@ -44,6 +47,17 @@ class Pages:
         advise(_POPULATE_WRITE)  # before Linux 5.14 it is refused, and pages come one by one
         if tries_huge:
             self._seconds_gained += length * _SMALL_PAGE_SECONDS_A_BYTE - (time.thread_time() - began)
+
+
+@contextmanager
+def pinned(buffer: Tensor) -> Iterator[None]:
+    """torch's own pinned memory is rounded up to a power of two, and never given back."""
+    cuda: Any = torch.cuda.cudart()
+    torch.cuda.check_error(cuda.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _FOR_ALL_DEVICES))
+    try:
+        yield
+    finally:
+        cuda.cudaHostUnregister(buffer.data_ptr())
 
 
 @contextmanager

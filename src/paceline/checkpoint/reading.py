@@ -48,7 +48,10 @@ def opened(world: World, folder: Folder, device: torch.device, needed: str | Non
         is_local = isinstance(folder, LocalFolder)
         local = Path(folder.location) if is_local else stack.enter_context(_host_folder(world))
         files = content["files"] if content else {} if is_local else dict.fromkeys(filter(foreign.is_file, names))
-        rank, size = (world.rank, world.size) if is_local else (world.placement.local_rank, world.placement.local_size)
+        places: list[Any] = (
+            [None] * world.size if is_local else world.exchange("load_state", (socket.gethostname(), local))
+        )
+        rank, size = places[: world.rank].count(places[world.rank]), places.count(places[world.rank])
 
         checkpoint = Checkpoint(folder, content, local, device) if content else None
         reserve = partial(checkpoint.reserve, needed) if checkpoint and needed else None
@@ -136,11 +139,12 @@ def _verify(folder: Folder, name: str, expected: dict[str, Any] | None, copy_int
 def _host_folder(world: World) -> Iterator[Path]:
     """A temporary folder that the processes of a machine share, so that each file is downloaded there once."""
     with ExitStack() as stack:
-        leads = world.placement.local_rank == 0
+        is_first = world.exchange("load_state", host := socket.gethostname()).index(host) == world.rank
+        leads = is_first or world.placement.local_rank == 0
         own = stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-")) if leads else ""
         # Not simply `rank - local_rank`: a scheduler may deal the ranks round the hosts.
-        earlier = world.exchange("load_state", (socket.gethostname(), own))[: world.rank + 1]
-        yield Path([folder for host, folder in earlier if folder and host == socket.gethostname()][-1])
+        earlier = world.exchange("load_state", (host, own))[: world.rank + 1]
+        yield Path([folder for other, folder in earlier if folder and other == host][-1])
 
 
 def _hint(names: list[str]) -> str:

@@ -173,14 +173,16 @@ class RemoteFolder(Folder):
             self.remove(name)
         else:
             self._system.mv(self._at(name), self._at(target))
+            if name in self.names():  # as WebHDFS leaves it, with no error
+                raise PacelineError(f"{self} cannot replace {target} in one step. Save to a new folder.")
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._system.rm_file(self._at(name))
 
     def remove_if_empty(self) -> None:
-        if not self._is_object_store:
-            with suppress(OSError):
+        with suppress(OSError):
+            if not (self._is_object_store or self.names()):  # Arrow's `rmdir`, as on HDFS, takes the contents too
                 self._system.rmdir(self._path)
 
     def sync(self) -> None:
@@ -204,7 +206,9 @@ def folder_at(location: object) -> Folder:
     try:
         return RemoteFolder(text, *fsspec.url_to_fs(text))
     except (ImportError, ValueError) as error:
-        raise PacelineError(f"Cannot use a {text.partition('://')[0]}:// folder: {error}") from error
+        scheme = text.partition("://")[0]
+        advice = " Run: pip install 'paceline[s3]'" * (scheme == "s3" and isinstance(error, ImportError))
+        raise PacelineError(f"Cannot use a {scheme}:// folder: {str(error).rstrip('.')}.{advice}") from error
 
 
 @contextmanager

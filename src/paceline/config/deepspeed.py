@@ -92,7 +92,17 @@ def for_engine(content: Mapping[str, Any], config: Config, width: int | None, pa
     zero |= {key: size for key, size in sizes.items() if given.get(key) == AUTO} | {"stage": config.zero_stage}
     zero["round_robin_gradients"] = False  # with it, DeepSpeed reads the wrong slices back as a parameter
     for key in ("offload_optimizer", "offload_param"):
+        if not isinstance(zero.get(key) or {}, Mapping):
+            raise PacelineError(f"{key} in the DeepSpeed config must be a JSON object.")
         zero[key] = (zero.get(key) or {}) | {"device": getattr(config, f"{key}_device")}
+    if zero["offload_optimizer"].get("ratio", 1) != 1:
+        raise PacelineError("offload_optimizer.ratio keeps state where save_state cannot read it. Remove it.")
+    zero.pop("compute_grad_norm", None)  # clip_grad_norm_ needs it
+    if config.zero_stage == 1:
+        zero["overlap_comm"] = False  # which DeepSpeed has only for windows of its own
+        sums_in_fp32 = content.get("data_types", {}).get("grad_accum_dtype") == "fp32"
+        if sums_in_fp32 and config.mixed_precision == "bf16" and config.offload_optimizer_device == "none":
+            raise PacelineError("grad_accum_dtype fp32 with bf16 needs ZeRO stage 2 or 3.")
     result = {key: value for key, value in without_auto(content).items() if key not in ("optimizer", "scheduler")}
     for name in ("bf16", "fp16"):
         result[name] = result.get(name, {}) | {"enabled": config.mixed_precision == name}

@@ -205,7 +205,7 @@ class PreparedLoader(DataLoader[Any]):
                 streams.awaited.discard(self.progress)
                 yield None
             for batch, share, is_last in clock.loading(dealt, self.original.num_workers):
-                batch = batch if device is None else nested.to_device(batch, device)
+                batch = batch if device is None else nested.to_device(batch, device, self.original.pin_memory)
                 self.share_size = share.sizes[self._team.rank]
                 self._loops.deliver(current.loop, share, batch, is_last)
                 current.advance()

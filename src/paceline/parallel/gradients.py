@@ -80,7 +80,8 @@ class Gradients:
         self._common: dict[int, Tensor] = {}
         self._overlap: Overlap | None = None
         self._interrupted: Overlap | None = None
-        self._can_overlap = False
+        self._can_overlap: bool | None = None
+        """Unknown until a plan has served twice in a row, which a GAN's never does."""
         self._planned: list[int] = []
         self._plan: list[list[int]] = []
 
@@ -203,6 +204,8 @@ class Gradients:
         self._common.clear()
 
     def report(self) -> Report:
+        if self._overlap:
+            self._overlap.send_rest()
         present = [(number, self.parameters[number].grad) for number in self._local]
         return Report(
             [number for number, gradient in present if gradient is not None and not gradient.is_sparse],
@@ -251,11 +254,13 @@ class Gradients:
             return
         ordered = sorted(numbers, reverse=True)  # roughly the order in which backward reaches them
         if ordered != self._planned:
-            parameters = [self.parameters[number] for number in ordered]
-            positions = group_into_buckets(self.team, parameters)
+            positions = group_into_buckets(self.team, [self.parameters[number] for number in ordered])
             self._planned, self._plan = ordered, [[ordered[at] for at in bucket] for bucket in positions]
+            self._can_overlap = None
+        elif self._can_overlap is None:
             # A lone bucket is full only when backward is over.
-            self._can_overlap = self.compressor is None and len(positions) > 1 and can_overlap(self.team, parameters)
+            may_gain = self.compressor is None and len(self._plan) > 1
+            self._can_overlap = may_gain and can_overlap(self.team, [self.parameters[number] for number in ordered])
         for planned in self._plan:
             gradients = [self.parameters[number].grad for number in planned if number not in done]
             if gradients:

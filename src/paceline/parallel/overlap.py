@@ -1,6 +1,6 @@
 """Sending finished buckets of gradients while backward is still running, on transports that have latency.
 
-The buckets are those of the previous step, and go in that order on every process. A wrong guess costs time
+The buckets are those of the previous two steps, and go in that order on every process. A wrong guess costs time
 only: what was not sent, or changed after it was sent, is summed at the end.
 """
 
@@ -39,6 +39,12 @@ class Overlap:
         while self.sent < len(self._plan) and not self._missing[self.sent]:
             self._send_next()
 
+    def send_rest(self) -> None:
+        """Before waiting for the others. On a GPU, a bucket that only they have sent can hold up their hosts."""
+        while self.sent < len(self._plan):
+            self.changed |= self._missing[self.sent]
+            self._send_next()
+
     def finish(self, buckets: int, stale: set[int]) -> set[int]:
         """Catch up with the process that sent most, and return the parameters whose gradients are now summed."""
         while self.sent < buckets:
@@ -62,5 +68,6 @@ def can_overlap(team: Team, parameters: list[Tensor]) -> bool:
     if all(team.transport(device) == "shm" for device in devices):
         return False
     for device in devices:
-        team.group(device, _PURPOSE)
+        # NCCL connects at a group's first call, and waits there for all.
+        dist.all_reduce(torch.zeros(1, device=device), group=team.group(device, _PURPOSE))
     return True

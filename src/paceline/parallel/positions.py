@@ -37,6 +37,9 @@ class Attention(TorchFunctionMode):
             raise PacelineError("When the script cuts the sequence, attention must be causal and have no mask.")
         team, lengths = self._team, self._lengths
         start, end = sum(lengths[: team.rank]), sum(lengths[: team.rank + 1])
+        if torch.is_autocast_enabled(kind := query.device.type) and query.dtype != torch.float64:
+            # The causal mask's own code runs before autocast does, and refuses mixed dtypes.
+            query, key, value = (each.to(torch.get_autocast_dtype(kind)) for each in (query, key, value))
         key, value = (Whole.apply(each, each.dim() - 2, lengths, team, True) for each in (key, value))
         if attn_mask is not None and attn_mask.shape[-2] == sum(lengths):
             attn_mask = attn_mask[..., start:end, :]

@@ -15,7 +15,9 @@ def require_torchao() -> None:
     try:
         import torchao.float8  # noqa: F401
     except ImportError as error:
-        raise PacelineError(f"mixed_precision='fp8' needs torchao, the extra `fp8` of Paceline: {error}") from None
+        raise PacelineError(
+            f"mixed_precision='fp8' needs torchao ({error}). Run: pip install 'paceline[fp8]'"
+        ) from None
 
 
 def convert(model: nn.Module, device: torch.device) -> None:

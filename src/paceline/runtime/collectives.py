@@ -54,7 +54,9 @@ def reduce(team: Team, value: Any, reduction: str, scale: float, is_real: Callab
     def report() -> tuple[str, bool, list[bool]]:
         require_numeric("reduce", value)
         floats = [isinstance(leaf, float) for leaf in nested.leaves(value) if leaf is not None]
-        return f"{_REDUCTIONS.read(reduction, 'reduction')} of {nested.describe(value)}", is_real(), floats
+        devices = [each.device.type for each in nested.tensors(value)]  # each kind has a group of its own
+        where = f" on {', '.join(devices)}" if set(devices) - {"cpu"} else ""
+        return f"{_REDUCTIONS.read(reduction, 'reduction')} of {nested.describe(value)}{where}", is_real(), floats
 
     descriptions, real, floats = zip(*team.exchange_result("reduce", report), strict=True)
     require_same("what to reduce", descriptions, SAME_SHAPES)
@@ -64,14 +66,14 @@ def reduce(team: Team, value: Any, reduction: str, scale: float, is_real: Callab
 
     def reduce_tensor(tensor: Tensor) -> Tensor:
         dtype = torch.float64 if next(is_float) else torch.int64 if tensor.dtype == torch.bool else tensor.dtype
-        total = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        sent = torch.int32 if dtype == torch.int16 else dtype  # which NCCL and gloo lack
+        total = tensor.to(sent, copy=True, memory_format=torch.contiguous_format)
         if not real[team.rank]:
             total.fill_(_neutral(reduction, dtype))
         if team.size > 1:
             with clock.communication:
                 dist.all_reduce(total, _OPS[reduction], team.group(total.device))
-        if reduction == "mean":
-            total = total / sum(real)
+        total = total / sum(real) if reduction == "mean" else total.to(dtype)
         return total if scale == 1 else total * scale
 
     return map_numeric(reduce_tensor, value)

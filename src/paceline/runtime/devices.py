@@ -1,6 +1,7 @@
 """Choosing this process's device."""
 
 import socket
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -34,3 +35,9 @@ def identify(device: torch.device) -> str:
     """Equal for processes of one host that have the same device, whatever number each knows it by."""
     properties = getattr(torch.get_device_module(device), "get_device_properties", lambda _: None)(device)
     return f"{device.type} {getattr(properties, 'uuid', device.index)} on {socket.gethostname()}"
+
+
+def synchronize(tensors: Iterable[torch.Tensor]) -> None:
+    """Wait for all work on their devices."""
+    for device in {each.device for each in tensors if not (each.is_cpu or each.is_meta)}:
+        torch.accelerator.synchronize(device)

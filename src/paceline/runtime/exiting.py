@@ -13,6 +13,10 @@ def is_exiting() -> bool:
     return not threading.main_thread().is_alive()
 
 
+def has_crashed() -> bool:
+    return is_exiting() and hasattr(sys, "last_value")
+
+
 def before_exit(callback: Callable[[], object]) -> None:
     """Call it while thread pools still take work and child processes still live. Not in a forked child."""
     pid = os.getpid()

@@ -1,16 +1,19 @@
 """The key-value store through which the processes of a job find each other."""
 
+import secrets
 import socket
+import time
 from datetime import timedelta
 from functools import cache
 
 import torch.distributed as dist
 
 from paceline.config import environment
-from paceline.config.errors import PacelineError, PeerLostError
+from paceline.config.errors import PacelineError, PeerLostError, name_processes
 from paceline.config.placement import LOOPBACK, Placement, main_address, main_port
 from paceline.runtime import network
 
+_POLL_SECONDS = 0.005
 _NAME_THE_HOST = "Set MASTER_ADDR, for every task, to the host of task 0."
 
 
@@ -48,6 +51,32 @@ def connect(placement: Placement, timeout: timedelta) -> tuple[dist.Store, dict[
     if not network.is_loopback(address):  # which, on the main host, its own name may be
         store.set("paceline/address", address)
     return store, environment.on_interface(network.interface_towards(store.get("paceline/address").decode()))
+
+
+def fresh_part(store: dist.Store, placement: Placement, timeout: timedelta) -> dist.Store:
+    """A launcher's store outlives a group, whose keys would mislead the next. So all get a new prefix from process 0.
+
+    No counter would do: each of torchrun's agents counts its own restarts, and a process may die before it counts.
+    """
+    store, own = dist.PrefixStore("paceline", store), secrets.token_hex(8)
+    if placement.rank:
+        store.set(f"asks/{placement.rank}", own)
+        try:
+            prefix = store.get(f"answer/{own}").decode()
+        except dist.DistError as error:
+            raise PeerLostError(f"Process 0 did not let process {placement.rank} join the job: {error}") from error
+        store.set(f"{prefix}/heard/{placement.rank}", "")
+        return dist.PrefixStore(prefix, store)
+    waiting, deadline = list(range(1, placement.size)), time.monotonic() + timeout.total_seconds()
+    while waiting := [rank for rank in waiting if not store.check([f"{own}/heard/{rank}"])]:
+        if time.monotonic() > deadline:
+            who = name_processes(waiting).capitalize()
+            raise PeerLostError(f"{who} did not join the job within {timeout.total_seconds():g} s.")
+        for question in (f"asks/{rank}" for rank in waiting):
+            if store.check([question]):  # nobody reads the answer to an old one
+                store.set(f"answer/{store.get(question).decode()}", own)
+        time.sleep(_POLL_SECONDS)
+    return dist.PrefixStore(own, store)
 
 
 @cache  # for as long as the process lives, since the others may join it again before it does

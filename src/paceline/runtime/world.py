@@ -148,7 +148,8 @@ class World(Team):
                 self.cleanup.close()
             finally:
                 # A gloo group that is still running when the interpreter shuts down can abort the process.
-                if self.is_alive:
+                # NCCL's would wait for the other processes, which after a crash are waiting for this one.
+                if self.is_alive and not (self.size > 1 and self.streams.device and exiting.has_crashed()):
                     dist.destroy_process_group()
                 self._groups.clear()
                 self._default = None
@@ -160,12 +161,9 @@ class World(Team):
         keys, variables = (dist.HashStore(), {}) if self.size == 1 else store.connect(self.placement, self._timeout)
         self.cleanup.enter_context(environment.patched(variables))
         name = self._backend(device)
-        # The launcher's store outlives a group, and its old keys would mislead a new one.
-        prefix = f"paceline/{self.placement.restarts}"
-        generation = keys.add(f"{prefix}/joins/{self.rank}", 1)
         dist.init_process_group(
             name if device.type == "cpu" else f"cpu:gloo,{device.type}:{name}",
-            store=dist.PrefixStore(f"{prefix}/{generation}", keys),
+            store=store.fresh_part(keys, self.placement, self._timeout),
             rank=self.rank,
             world_size=self.size,
             timeout=self._timeout,

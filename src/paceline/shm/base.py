@@ -77,7 +77,7 @@ def reduction(opts: Any) -> str:
 def flattened(tensor: Tensor) -> Tensor:
     """The tensor in one dimension, unseen by autograd: a view where possible, otherwise a copy."""
     data = tensor.data
-    return data if data.ndim == 1 and data.is_contiguous() else data.contiguous().view(-1)
+    return data if data.stride() == (1,) else data.contiguous().as_strided((data.numel(),), (1,))
 
 
 def write_back(tensor: Tensor, flat: Tensor) -> None:

@@ -1,7 +1,9 @@
 """Runs a group's collectives in the order of their calls: at once, or on a thread for `async_op=True`."""
 
+import threading
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -60,29 +62,38 @@ class Work(dist.Work):
 
 class Queue:
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._thread = futures.ThreadPoolExecutor(1, "paceline-shm")
-        self._latest: futures.Future[None] | None = None
+        self.on_failure: Callable[[], None] = lambda: None
+        self._channel, self._own = channel, threading.local()
+        self._thread = futures.ThreadPoolExecutor(1, "paceline-shm", setattr, (self._own, "is_running", True))
+        self._has_started = False
 
     def run(self, collective: Callable[..., T], *arguments: Any) -> T:
-        if self._latest is not None:
-            futures.wait([self._latest])
-            self._latest = None
+        if self._has_started and not self._is_in_callback():
+            with suppress(RuntimeError):  # at exit the thread has been joined
+                self._thread.submit(int).result()
+            self._has_started = False
         with clock.communication:
             return self._run(collective, arguments)
 
     def start(self, outputs: list[Tensor], collective: Callable[..., None], *arguments: Any) -> Work:
-        self._latest = self._thread.submit(self._run_in_background, collective, arguments, call_site())
-        return Work(outputs, self._latest)
+        if self._is_in_callback():  # which may wait for it, as those of DDP's hooks do
+            self._run_in_background(collective, arguments, call_site())
+            return Work(outputs, None)
+        self._has_started = True
+        return Work(outputs, self._thread.submit(self._run_in_background, collective, arguments, call_site()))
 
     def close(self) -> None:
         self._thread.shutdown()
+
+    def _is_in_callback(self) -> bool:
+        return hasattr(self._own, "is_running")
 
     def _run(self, collective: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         try:
             return collective(*arguments)
         except BaseException as error:
             self._channel.fail(error)
+            self.on_failure()
             raise
 
     def _run_in_background(self, collective: Callable[..., None], arguments: tuple[Any, ...], site: str) -> None:

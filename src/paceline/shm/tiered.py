@@ -34,6 +34,7 @@ class TieredGroup(ChannelGroup):
         if channel.rank == 0:
             place = hosts.index(channel.members)
             self._wire = Wire(dist.ProcessGroupGloo(dist.PrefixStore("leaders", store), place, len(hosts), timeout))
+            self._queue.on_failure = self._wire.close  # or the other hosts would wait
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:

@@ -47,9 +47,12 @@ class Wire:
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
-        self._gloo.set_timeout(timeout)
+        if self._gloo is not None:
+            self._gloo.set_timeout(timeout)
 
     def all_gather(self, data: bytes) -> list[bytes]:
+        if self._gloo is None:
+            raise ConnectionError("an earlier call failed")
         if not self._rounds:
             return frames.all_gather(self._gloo, data)
         held = [data]

@@ -21,10 +21,12 @@ from paceline.config.clock import clock
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
 from paceline.runtime import stateful
+from paceline.runtime.devices import synchronize
 from paceline.state import modules
 from paceline.state.restore import KINDS, Restore
 from paceline.state.run import Run
 from paceline.state.weights import whole_state
+from paceline.tensors import nested
 from paceline.training.scheduler import PreparedScheduler
 
 _KIND = kinds.one_of(*KINDS)
@@ -64,6 +66,7 @@ class Checkpoints:
         try:
             draft = make_draft(world, *self._run.collect())
             if blocking:
+                synchronize(draft.tensors.values())  # the writing threads are on other streams than the script
                 return writing.write(world, draft, target)
             staged: dict[str, torch.Tensor] = {}
             stage = failing_as("Could not copy the state")(lambda: staged.update(background.stage(draft.tensors)))
@@ -112,6 +115,7 @@ class Checkpoints:
             if self._world.rank == 0:
                 with failing_as(f"Could not save the model in {folder}"):
                     named = {modules.plain_name(name): value for name, value in state.items()}
+                    synchronize(nested.tensors(named))
                     export.write_model(getattr(model, "_orig_mod", model), named, folder, most_bytes)
 
         clock.counts["saves"] += 1

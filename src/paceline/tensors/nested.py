@@ -66,13 +66,14 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def to_device(value: Any, device: torch.device) -> Any:
+def to_device(value: Any, device: torch.device, was_pinned_for_this: bool) -> Any:
     """Move every tensor, and every other object that has a `to` method."""
     overlap = device.type == "cuda"  # the one device whose copies are known to keep the stream's order
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=overlap)
+            # A pinned buffer of the script's own may be filled again before a copy that is queued has read it.
+            return leaf.to(device, non_blocking=overlap and (was_pinned_for_this or not leaf.is_pinned()))
         return leaf.to(device) if device.type != "cpu" and hasattr(leaf, "to") else leaf
 
     return map_leaves(move, value)

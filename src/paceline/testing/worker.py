@@ -28,7 +28,11 @@ def serve(connection: Connection) -> None:
         except EOFError:
             return
         modules = len(sys.modules)
-        connection.send(_perform(job))
+        connection.send(_perform(job))  # first, since leaving a GPU's group may wait for the other processes
+        with suppress(PacelineError):
+            world.leave()
+        if dist.is_initialized():
+            dist.destroy_process_group()
         gc.collect()  # a closed group keeps its threads until then
         if len(sys.modules) > modules:
             gc.freeze()  # so that later collections need not search what was imported
@@ -49,11 +53,6 @@ def _perform(job: Job) -> Outcome:
         return outcome
     except BaseException as error:
         return Outcome(_portable(error, job.variables["RANK"]), time.time())
-    finally:
-        with suppress(PacelineError):
-            world.leave()
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
 
 def _portable(error: BaseException, rank: str) -> bytes:

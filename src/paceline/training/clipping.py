@@ -26,7 +26,10 @@ def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float
         return engine.zero.clip(final, float(max_norm), norm_type, engine.zero_window.take_factor())
     norm, gradients = total_norm(engine, final, float(norm_type)), list(map(sharded.local, _gradient_values(final)))
     if not norm.is_cpu:  # reading the norm would make the host wait for the device
-        internals.scale_each(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for device, dtype in {(each.device, each.dtype) for each in gradients}:
+            alike = [each for each in gradients if each.dtype == dtype and each.device == device]
+            internals.scale_each(alike, scale.to(device))
     elif not (factor := max_norm / (norm.item() + 1e-6)) >= 1:
         internals.scale_each(gradients, factor)
     return norm

@@ -223,7 +223,8 @@ class Engine:
             weights = [self.ledger.final_weight(call, weight, decision, rank) for weight in decision.weights]
         with self.scaling() as scale:
             with (
-                self.gradients.collecting(self._is_syncing and not self.is_local),
+                # Filler sends nothing early, but may wait for the others within its backward.
+                self.gradients.collecting(self._is_syncing and not self.is_local and not self.decider.has_filler),
                 nullcontext() if loss.is_real else self.gradients.as_filler(),
             ):
                 loss.backward([weight * scale for weight in weights], bool(self.gradients.sharded), **options)

@@ -68,10 +68,10 @@ class Means:
             counted = [(part.to(dtype), weight) for part, weight in zip(parts, weights, strict=True) if weight]
             if not counted:
                 return torch.full_like(own, math.nan, dtype=dtype)
-            if not is_sum and all(torch.equal(part, counted[0][0]) for part, _ in counted):
-                return torch.clone(counted[0][0])
-            total = 1 if is_sum else sum(weights)
-            return torch.stack([part * (weight / total) for part, weight in counted]).sum(0)
+            total, first = 1 if is_sum else sum(weights), counted[0][0]
+            mean = torch.stack([part * (weight / total) for part, weight in counted]).sum(0)
+            # Equal values come back to the bit. Asking first would make the host wait for a device.
+            return mean if is_sum else first.where(torch.stack([part == first for part, _ in counted]).all(), mean)
 
         return map_numeric(average, value)
 
@@ -84,6 +84,8 @@ class Means:
             return _Count(*internals.notes(node)[_KEY])
         if self._last_loss is not None:
             loss, count = self._last_loss
+            if isinstance(leaf, Tensor) and leaf.data_ptr() == loss.data_ptr():  # with no wait for a device
+                return count
             number, last = float(leaf if node is None else leaf.detach()), float(loss)  # type: ignore[union-attr]
             if number == last or (math.isnan(number) and math.isnan(last)):
                 return count

@@ -26,7 +26,7 @@ from paceline.training.optimizer import Stepper, stepper_of
 from paceline.training.scheduler import PreparedScheduler
 from paceline.training.shards import mark_absent_state, rebind
 from paceline.training.transforms import Transforms, move
-from paceline.tuning import dropout, matmul
+from paceline.tuning import dropout, fused, matmul
 
 _ORDER = ("model", "optimizer", "scheduler", "loader")
 
@@ -127,6 +127,7 @@ class Preparer:
         if optimizer not in self._engine.optimizers:
             self.require_not_missed("optimizers")
             optimizer.register_state_dict_post_hook(mark_absent_state)
+            optimizer.register_state_dict_post_hook(fused.count_on_host)
             self._engine.optimizers.append(optimizer)
             self._engine.loops.has_optimizer = True
         self._engine.adopt_optimizer_parameters()

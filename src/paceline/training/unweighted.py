@@ -197,8 +197,9 @@ class _GuardedZeroGrad:
     def __call__(self, set_to_none: bool = True) -> None:
         model, window = self._model, self._engine.window
         clear = partial(type(model).zero_grad, model, set_to_none)
-        gradients = (sharded.local(each.grad) for each in model.parameters() if each.grad is not None)
-        if not window.is_closing and not all(each.sum().isfinite() for each in gradients):
+        device = self._engine.layout.device
+        sums = (sharded.local(each.grad).sum().to(device) for each in model.parameters() if each.grad is not None)
+        if not window.is_closing and not torch.stack([torch.zeros((), device=device), *sums]).isfinite().all():
             clear()  # the script is getting rid of a bad batch
         else:
             self._engine.zero_grad(model.parameters(), clear)

@@ -70,6 +70,8 @@ class Decider:
 
     def __init__(self) -> None:
         self.usual_term_counts: set[int] = set()
+        self.has_filler = False
+        """On any process, at the last decision."""
         self._packed: tuple[Facts, bytes] | None = None
         self._decided: tuple[object, Decision] | None = None
 
@@ -81,7 +83,9 @@ class Decider:
     def decide(self, packed: Sequence[bytes]) -> Decision:
         usual = frozenset(self.usual_term_counts)
         if self._decided is None or self._decided[0] != (packed, usual):
-            self._decided = (packed, usual), decide(list(map(pickle.loads, packed)), usual)
+            facts = list(map(pickle.loads, packed))
+            self._decided = (packed, usual), decide(facts, usual)
+            self.has_filler = any(each.samples == 0 for each in facts)
         decision = self._decided[1]
         if not decision.is_loop_over_samples:
             self.usual_term_counts.add(len(decision.weights))

@@ -33,6 +33,14 @@ def fusing(optimizer: Optimizer) -> Iterator[None]:
             torch.autograd.graph.increment_version(stepping)
 
 
+def count_on_host(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """A hook on `state_dict`. Plain Adam that loaded a count on a device would wait for it at every step."""
+    for group in state.get("param_groups", ()) if type(optimizer) in (Adam, AdamW) else ():
+        for key in () if group["fused"] or group["capturable"] else group["params"]:
+            if isinstance(step := state["state"].get(key, {}).get("step"), Tensor) and not step.is_cpu:
+                state["state"][key] = state["state"][key] | {"step": step.cpu()}  # the inner dict is the live one
+
+
 def _can_fuse(optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor]) -> bool:
     if group["fused"] is not None or group["foreach"] is not None or group["differentiable"]:
         return False  # the user has chosen

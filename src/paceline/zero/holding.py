@@ -19,6 +19,8 @@ from paceline.zero import private
 
 _ATTRIBUTE = "_paceline_holder"
 
+_SCALARS = ("step", "mu_product", "eta", "mu")  # in the state of torch's element-wise optimizers
+
 
 class Held(elsewhere.Elsewhere):
     """A parameter or a state of it, of which each process has a slice."""
@@ -121,8 +123,10 @@ class Holder:
         entries = {each: saved["state"].get(key, {}) for each, key in zip(self._optimized, keys, strict=True)}
 
         def counters(parameter: Tensor) -> dict[str, Any]:
-            is_whole = lambda key, value: key != "step" and hasattr(value, "shape")  # noqa: E731
-            return {key: Held if is_whole(key, value) else read(value) for key, value in entries[parameter].items()}
+            return {
+                key: Held if key not in _SCALARS and hasattr(value, "shape") else read(value)
+                for key, value in entries[parameter].items()
+            }
 
         for members, *_ in self._groups():
             if any(counters(each) != counters(members[0]) for each in members):
@@ -131,10 +135,12 @@ class Holder:
         def load() -> None:
             for group, stored in zip(self.optimizer.param_groups, saved["param_groups"], strict=True):
                 group.update({key: read(value) for key, value in stored.items() if key != "params"})
+            on_device = any(each.get("fused") or each.get("capturable") for each in self.optimizer.param_groups)
             for members, flats, states in self._groups():
                 for flat in flats:
+                    copy = partial(Tensor.to, device=flat.device if on_device else CPU, copy=True)
                     states[flat] = {
-                        key: torch.zeros_like(flat) if value is Held else nested.map_tensors(Tensor.clone, value)
+                        key: torch.zeros_like(flat) if value is Held else nested.map_tensors(copy, value)
                         for key, value in counters(members[0]).items()
                     }
             private.link_deepspeed_state(self._engine)

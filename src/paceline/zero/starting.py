@@ -102,7 +102,8 @@ def start_engine(model: nn.Module, twin: Optimizer, content: Mapping[str, Any], 
     width = getattr(settings, "hidden_size", None) or max(getattr(settings, "hidden_sizes", None) or [0])
     filled = for_engine(content, config, width, sum(internals.whole_shape(each).numel() for each in model.parameters()))
     try:
-        return deepspeed.initialize(model=model, optimizer=twin, config=filled)[0]
+        with environment.patched({"OMPI_COMM_WORLD_LOCAL_RANK": str(layout.device.index or 0)}):  # it compares them
+            return deepspeed.initialize(model=model, optimizer=twin, config=filled)[0]
     except (AssertionError, ValueError, TypeError) as error:
         raise PacelineError(f"DeepSpeed refused its settings: {error}") from error
 

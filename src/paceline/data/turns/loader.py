@@ -78,7 +78,7 @@ class LoaderInTurn(DataLoader[Any]):
                 dealt = self._deal(skipped, record, loop)
                 next(dealt)
             for batch, share, is_last in clock.loading(dealt, self.num_workers):
-                batch = batch if device is None else nested.to_device(batch, device)
+                batch = batch if device is None else nested.to_device(batch, device, self.pin_memory)
                 loops.deliver(loop, share, batch, is_last)
                 record["position"] += 1
                 record["is_at_end"] = is_last
