@@ -1,4 +1,4 @@
-"""Train a small T5 from scratch to turn dates such as "3 March 1987" into "1987-03-03". Nothing is downloaded.
+"""Train a small BART from scratch to turn dates such as "3 March 1987" into "1987-03-03". Nothing is downloaded.
 
     paceline launch -n 2 examples/seq2seq.py runs/dates
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader, random_split
-from transformers import ByT5Tokenizer, T5Config, T5ForConditionalGeneration
+from transformers import BartConfig, BartForConditionalGeneration, ByT5Tokenizer
 
 from paceline import Accelerator, set_seed
 
@@ -41,15 +41,17 @@ def accuracy(accelerator, model, tokenizer, loader):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="for the checkpoints and the trained model")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--samples", type=int, default=5000, help="make this many dates")
     arguments = parser.parse_args()
     set_seed(0)
     accelerator = Accelerator(project_dir=arguments.folder, keep_checkpoints=2)
 
-    tokenizer, sizes = ByT5Tokenizer(), {"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 4}
-    config = T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, dropout_rate=0.0, **sizes)
-    model = T5ForConditionalGeneration(config)
+    tokenizer, sizes = ByT5Tokenizer(), {"layers": 2, "attention_heads": 4, "ffn_dim": 128}
+    shape = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    tokens = {"pad_token_id": 0, "decoder_start_token_id": 2, "eos_token_id": 1, "forced_eos_token_id": None}
+    config = BartConfig(vocab_size=len(tokenizer), d_model=64, init_std=0.1, dropout=0.0, **shape, **tokens)
+    model = BartForConditionalGeneration(config)
 
     def collate(pairs):
         texts, targets = map(list, zip(*pairs, strict=True))
@@ -59,7 +61,7 @@ def main():
     train_loader = DataLoader(train_set, batch_size=32, shuffle=True, collate_fn=collate)
     test_loader = DataLoader(test_set, batch_size=64, collate_fn=collate)
     optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, arguments.epochs * len(train_loader))
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, arguments.epochs * len(train_loader))
     model, optimizer, scheduler, train_loader, test_loader = accelerator.prepare(
         model, optimizer, scheduler, train_loader, test_loader
     )

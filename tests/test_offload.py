@@ -109,7 +109,7 @@ def test_every_form_of_checkpoint(tmp_path, form):
     loaded = tight(tmp_path)
     close(loaded(TOKENS), model(TOKENS))
     name = mapped.pages_of(loaded.layers[3].called.weight).mapping.name
-    assert name.startswith(str(tmp_path)) == (form != "old bin")
+    assert name.startswith(str(tmp_path)) == ("bin" not in form)
 
 
 def test_another_dtype_goes_through_the_offload_folder_and_leaves_nothing(file, way, tmp_path):
@@ -448,7 +448,8 @@ def test_an_lstm_and_views_of_one_storage(tmp_path, way):
     assert not model[1].weight.any()
 
 
-def test_a_model_in_memory_can_be_saved_over_its_own_bin_file(tmp_path):
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_model_can_be_saved_over_its_own_bin_file(tmp_path, place):
     torch.save(Net().state_dict(), path := tmp_path / "model.bin")
-    torch.save(load_checkpoint_and_dispatch(empty(), path).state_dict(), path)
+    torch.save(load_checkpoint_and_dispatch(empty(), path, {"": place}).state_dict(), path)
     close(torch.load(path), Net().state_dict())

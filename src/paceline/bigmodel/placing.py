@@ -1,6 +1,5 @@
 """Giving each of a model's tensors its values and its place."""
 
-import platform
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import closing
@@ -16,6 +15,7 @@ from paceline.bigmodel.planning import ON_HOST, Device
 from paceline.bigmodel.spilling import Spill
 from paceline.bigmodel.streaming import Streamed
 from paceline.config.errors import PacelineError, some_of
+from paceline.config.system import IS_X86
 from paceline.parallel import empty
 from paceline.runtime.progress import showing_progress
 from paceline.tensors import mapped
@@ -23,7 +23,6 @@ from paceline.tensors.weights import tie_key
 from paceline.tuning.allocator import return_freed_memory
 
 _WORTH_RETURNING = 2**20
-_TAKES_ANY_ADDRESS = platform.machine().lower() in ("x86_64", "amd64")  # older files do not align their tensors
 
 
 @dataclass
@@ -72,7 +71,6 @@ class Placer:
     dtype: torch.dtype | None = None
     quantization: str | None = None
     may_stay_mapped: Callable[[str], bool] = lambda _: True
-    """For a weight whose place is memory."""
     _taken: _Spans = field(default_factory=_Spans)
 
     def find(self, model: nn.Module, device_map: Mapping[str, Device], offload_buffers: bool) -> list[Weight]:
@@ -134,7 +132,7 @@ class Placer:
 
     def _settle(self, name: str, weight: Weight, dtype: torch.dtype | None, value: Tensor) -> Tensor:
         dtype, is_mapped, is_on_host = dtype or value.dtype, mapped.pages_of(value), weight.place in ON_HOST
-        may_stay = weight.place == "disk" or (is_on_host and self.may_stay_mapped(name))
+        may_stay = is_on_host and self.may_stay_mapped(name)
         # A file may have stored once what the model has twice.
         if is_mapped and may_stay and self._can_use(value, dtype) and self._taken.claim(value, name) is None:
             return value
@@ -145,7 +143,8 @@ class Placer:
         return copy.contiguous() if self.streams and is_on_host else copy
 
     def _can_use(self, value: Tensor, dtype: torch.dtype) -> bool:
-        is_readable = _TAKES_ANY_ADDRESS or self.streams or not value.data_ptr() % value.itemsize
+        # Older files do not align their tensors.
+        is_readable = IS_X86 or self.streams or not value.data_ptr() % value.itemsize
         is_fit = value.dtype == dtype and value.nbytes >= SMALL_BYTES and (value.is_contiguous() or not self.streams)
         return is_readable and is_fit
 

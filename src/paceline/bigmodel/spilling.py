@@ -11,11 +11,12 @@ from torch import Tensor
 
 from paceline.config import kinds
 from paceline.config.errors import PacelineError
+from paceline.config.system import IS_WINDOWS
 from paceline.tensors import mapped, weights
 
 _ALIGNMENT = 64
 _FILE_BYTES = 2**30
-_USUAL_FOLDER = "/var/tmp"  # unlike /tmp, it is never in memory
+_USUAL_FOLDER = tempfile.gettempdir() if IS_WINDOWS else "/var/tmp"  # /tmp may be in memory
 
 
 class Spill:

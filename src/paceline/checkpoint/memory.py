@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import mmap
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from paceline.config.system import IS_LINUX
 
 _POPULATE_WRITE = 23
 _FOR_ALL_DEVICES = 1
@@ -32,7 +33,7 @@ class Pages:
         self._seconds_gained = _TRIAL_SECONDS
 
     def under(self, empty: Tensor) -> Tensor:
-        if sys.platform == "linux" and empty.is_cpu and empty.nbytes >= LEAST_BYTES:
+        if IS_LINUX and empty.is_cpu and empty.nbytes >= LEAST_BYTES:
             first, end = empty.data_ptr(), empty.data_ptr() + empty.nbytes
             for chunk in range(first - first % _CHUNK_BYTES, end, _CHUNK_BYTES):
                 start = max(chunk, first - first % mmap.PAGESIZE)

@@ -4,12 +4,10 @@ A file that is in the manifest's data folder counts in place of the one outside.
 then moved out. Old ones that the script's hooks are about to overwrite are moved in first.
 """
 
-import fcntl
-import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from paceline.checkpoint import manifest
+from paceline.checkpoint import disk, manifest
 from paceline.checkpoint.commit import data_folders
 from paceline.checkpoint.manifest import PENDING, DamageError, damage
 from paceline.checkpoint.storage import LocalFolder
@@ -54,7 +52,7 @@ class Publication:
         self._hooks_files = [name for name, stamp in _stamps(root).items() if before.get(name) != stamp]
         for name in self._hooks_files:
             with suppress(FileNotFoundError):  # it may be another process's, on its way to another name
-                _sync(root / name)
+                disk.sync(root / name)
 
     def finish(self, files: Files, details: dict[str, Any]) -> None:
         folder, name = self.folder, self.data.path.name
@@ -79,18 +77,9 @@ class Publication:
             _remove_data(self.folder, self.data.path.name)
 
 
-@contextmanager
-def locked(folder: LocalFolder, is_writer: bool) -> Iterator[None]:
+def locked(folder: LocalFolder, is_writer: bool) -> AbstractContextManager[None]:
     """A reader must not settle a save that is under way."""
-    descriptor = os.open(folder.path, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # a file system without locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX if is_writer else fcntl.LOCK_SH)
-        yield
-    finally:
-        with suppress(OSError):  # a loader's workers may have inherited it
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+    return disk.locked(folder.path, is_writer)
 
 
 def settle(folder: LocalFolder) -> dict[str, Any]:
@@ -106,7 +95,7 @@ def seal(data: LocalFolder, names: Iterable[str]) -> Files:
     """Make files durable, and describe them."""
 
     def describe(name: str) -> dict[str, Any]:
-        _sync(data.path / name)
+        disk.sync(data.path / name)
         values = {"values": _values_mark(data.path / name)} if _is_model(name) else {}
         return {"bytes": data.size(name), "xxh3": data.checksum(name)} | values
 
@@ -161,11 +150,6 @@ def _move(names: Iterable[str], source: Path, target: Path) -> None:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # another reader was quicker
             (source / name).replace(target / name)
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 def _remove_data(folder: LocalFolder, name: str) -> None:

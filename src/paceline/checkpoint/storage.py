@@ -1,7 +1,6 @@
 """A folder on a local disk or behind an fsspec URL, with the few operations that a safe commit needs."""
 
 import os
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -10,6 +9,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
+from paceline.checkpoint import disk
 from paceline.config.errors import PacelineError
 
 _BLOCK_BYTES = 2**20  # hashed and written while it is in the cache
@@ -118,19 +118,14 @@ class LocalFolder(Folder):
             self.path.rmdir()
 
     def sync(self) -> None:
-        if sys.platform != "win32":  # which cannot open a folder
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        disk.sync(self.path)
 
     @contextmanager
     def _create(self, name: str) -> Iterator[BinaryIO]:
         with (self.path / name).open("wb", buffering=_BLOCK_BYTES // 4) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            disk.sync_open(file.fileno())
 
 
 class RemoteFolder(Folder):

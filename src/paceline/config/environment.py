@@ -2,18 +2,19 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from paceline.config.kinds import INDEX
+from paceline.config.system import LOOPBACK_INTERFACE
 
 _HANDED_DOWN = "PACELINE_LAUNCH_SETTINGS"
-_LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 _CPU_INTERFACES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME")  # TP is TensorPipe, under torch.distributed.rpc
 
-LOOPBACK_ONLY = dict.fromkeys((*_CPU_INTERFACES, "NCCL_SOCKET_IFNAME"), _LOOPBACK) if _LOOPBACK else {}
+LOOPBACK_ONLY = (
+    dict.fromkeys((*_CPU_INTERFACES, "NCCL_SOCKET_IFNAME"), LOOPBACK_INTERFACE) if LOOPBACK_INTERFACE else {}
+)
 """With these, new process groups listen on no outside address."""
 
 

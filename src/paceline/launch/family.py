@@ -3,7 +3,6 @@
 import ctypes
 import re
 import signal
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +11,8 @@ from functools import cache
 from pathlib import Path
 
 import psutil
+
+from paceline.config.system import IS_LINUX
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TIDYING_SECONDS = 1.0
@@ -91,5 +92,5 @@ def _repeat(goes_on: Callable[[], bool], seconds: float) -> None:
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
+    if IS_LINUX:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

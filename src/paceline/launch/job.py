@@ -15,6 +15,7 @@ from paceline.config.kinds import SWITCH
 from paceline.config.parallelism import fit_degrees
 from paceline.config.placement import Placement
 from paceline.config.settings import Config, Given, Launch, Layer
+from paceline.config.system import require_posix
 from paceline.launch.program import Program
 from paceline.launch.prologue import Prologue, find_prologue
 from paceline.runtime.cores import own_cpus, usable_core_count
@@ -85,6 +86,7 @@ def choose(flags: Layer, config_file: str | None = None) -> Choices:
 
 
 def plan(program: Program, choices: Choices, processes_without_gpus: int = 1) -> Job:
+    require_posix("The launcher")
     program.check()
     options, config, task = choices.options, choices.config, choices.task
     variables = {} if options.gpu_ids == "all" else {_VISIBLE: options.gpu_ids}

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
+from paceline.config.system import IS_LINUX
 from paceline.launch.program import Program
 
 _SHARED = {"torch", "numpy", "paceline"}
@@ -28,7 +29,7 @@ class Prologue(NamedTuple):
 
 
 def find_prologue(program: Program) -> Prologue:
-    if program.kind == "executable" or sys.platform != "linux":
+    if program.kind == "executable" or not IS_LINUX:
         return Prologue([], "forking is for Python scripts on Linux")
     statements: list[str] = []
     has_torch, obstacle = False, "the script does not import torch at its top"

@@ -4,9 +4,11 @@ import math
 import os
 from pathlib import Path
 
+from paceline.config.system import IS_LINUX
+
 
 def own_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0) if IS_LINUX else range(os.cpu_count() or 1))
 
 
 def allowed_cores() -> list[list[int]]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 
 from paceline.config import internals
+from paceline.config.system import IS_LINUX
 
 
 def is_exiting() -> bool:
@@ -26,7 +27,7 @@ def before_exit(callback: Callable[[], object]) -> None:
 
 def force_failure() -> None:
     """End with status 1, at a point where Python no longer lets the status be set."""
-    if sys.platform != "linux":
+    if not IS_LINUX:
         sys.stdout.flush()
         os._exit(1)
     # C's exit handlers run after Python has flushed and closed the script's files.

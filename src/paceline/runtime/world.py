@@ -22,6 +22,7 @@ from paceline.config import environment, internals
 from paceline.config.errors import PacelineError, name_processes, ranks_by_side
 from paceline.config.placement import Placement, read_placement
 from paceline.config.settings import Config
+from paceline.config.system import IS_WINDOWS
 from paceline.runtime import children, exiting, lifeline, store
 from paceline.runtime.cores import own_cpus, usable_core_count
 from paceline.runtime.devices import can_communicate, choose_device, identify
@@ -36,7 +37,7 @@ Teams = tuple[tuple[int, ...], ...]
 _current: "World | None" = None
 
 # A closed group may still be garbage at a fork. Collecting it in the child would wait for threads that it lacks.
-if hasattr(os, "register_at_fork"):
+if not IS_WINDOWS:
     os.register_at_fork(after_in_child=gc.freeze)
 
 

@@ -1,7 +1,6 @@
 """Registers the `shm` backend: shared memory among the members of a group that can attach, and gloo between them."""
 
 import os
-import sys
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch.distributed as dist
 
 from paceline.config.errors import ranks_by_side
+from paceline.config.system import IS_LINUX
 
 if TYPE_CHECKING:
     from paceline.shm.base import ChannelGroup
@@ -27,7 +27,7 @@ def transport_of(group: dist.ProcessGroup) -> str:
 
 def register() -> str:
     """Make the backend known to torch, and return the best backend name that this platform has."""
-    if sys.platform != "linux":
+    if not IS_LINUX:
         return "gloo"
     dist.Backend.register_backend(NAME, _create, devices=["cpu"])
     return NAME

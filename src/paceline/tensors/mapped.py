@@ -6,7 +6,6 @@ A mapping is private, so a write changes a copy of the page and never the file.
 import ctypes
 import mmap
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -18,9 +17,9 @@ import torch
 from torch import Tensor
 
 from paceline.config.errors import PacelineError
+from paceline.config.system import IS_LINUX
 
-_IS_LINUX = sys.platform == "linux"
-_NO_RESERVE = 0x4000 * _IS_LINUX  # or a file that is larger than memory could not be mapped
+_NO_RESERVE = 0x4000  # or a file that is larger than memory could not be mapped
 _POPULATE_READ = 22
 _PART_BYTES = 16 * 2**20
 _OFFLOADED = "_paceline_is_offloaded"
@@ -38,7 +37,8 @@ class Mapping(mmap.mmap):
     _stamp: tuple[int, int]
 
     def __new__(cls, file: IO[bytes], name: str) -> "Mapping":
-        self = super().__new__(cls, file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+        private = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if IS_LINUX else {"access": mmap.ACCESS_COPY}
+        self = super().__new__(cls, file.fileno(), 0, **private)  # type: ignore[arg-type]
         self.name, self.file = name, os.fdopen(os.dup(file.fileno()), "rb")
         self.address = np.frombuffer(self, np.uint8).ctypes.data
         self.accept_changes()
@@ -78,14 +78,16 @@ class Pages(NamedTuple):
 
     def read(self) -> None:
         """Returns when they are in memory. Other threads go on meanwhile."""
-        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_SEQUENTIAL) if _IS_LINUX else ():  # for reads of 2 MiB
+        if not IS_LINUX:  # where the system reads ahead as it sees fit
+            return
+        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_SEQUENTIAL):  # for reads of 2 MiB
             _advise(self, advice)
-        if not _IS_LINUX or _advise(self, _POPULATE_READ):  # which Linux has from 5.14
+        if _advise(self, _POPULATE_READ):  # which Linux has from 5.14
             _advise(self, mmap.MADV_WILLNEED)
 
     def release(self, from_cache: bool = False) -> None:
         """Take them out of this process's memory, unless it has written to any. No thread may be doing so now."""
-        if self._are_unwritten():
+        if IS_LINUX and self._are_unwritten():
             _advise(self, mmap.MADV_DONTNEED)
             if from_cache:
                 os.posix_fadvise(self.mapping.file.fileno(), self.start, self.length, os.POSIX_FADV_DONTNEED)

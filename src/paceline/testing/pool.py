@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from paceline.config import environment, kinds
 from paceline.config.errors import PacelineError, name_processes
 from paceline.config.placement import LOOPBACK
+from paceline.config.system import require_posix
 from paceline.runtime import network, shipping, store
 
 T = TypeVar("T")
@@ -75,6 +76,7 @@ def run(
 
     `fn` makes its own `Accelerator`, as a script would. If it raises, the first error is raised here.
     """
+    require_posix("testing.run")
     size = kinds.COUNT.read(num_processes, "num_processes")
     timeout = kinds.SECONDS.read(timeout, "timeout")
     try:

@@ -18,6 +18,7 @@ import torch
 from paceline.checkpoint.storage import Folder, folder_at
 from paceline.config.clock import COUNTS, PHASES, clock
 from paceline.config.settings import SETTINGS, Config
+from paceline.config.system import IS_MACOS, IS_WINDOWS
 from paceline.runtime.exiting import before_exit
 from paceline.runtime.world import World
 
@@ -138,11 +139,11 @@ def _last_error() -> BaseException | None:
 
 
 def _peak_memory() -> int:
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
+    if IS_WINDOWS:
+        return int(getattr(psutil.Process().memory_info(), "peak_wset", 0))
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if IS_MACOS else 1024)
 
 
 _recorders: WeakKeyDictionary[World, Recorder] = WeakKeyDictionary()

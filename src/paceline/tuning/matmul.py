@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from paceline.config import internals
+from paceline.config.system import IS_LINUX
 from paceline.tensors.patch import ForwardPatch
 from paceline.tensors.sharded import is_sharded
 
@@ -18,13 +19,12 @@ _SMALLEST_PRODUCT = 2**21  # multiply-adds; below this, oneDNN's cost for each c
 @cache
 def onednn_is_faster() -> bool:
     """MKL keeps its AVX-512 kernels for Intel's CPUs. Decided by CPU, not by timing, so that reruns agree."""
-    cpuinfo = Path("/proc/cpuinfo")
     return (
         torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and cpuinfo.exists()
-        and "AuthenticAMD" in cpuinfo.read_text()
+        and IS_LINUX
+        and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     )
 
 

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 
 from paceline.config.errors import PacelineError
 from paceline.config.settings import Config
+from paceline.config.system import IS_LINUX
 from paceline.runtime import children
 from paceline.runtime.cores import allowed_cores, usable_core_count
 from paceline.runtime.world import World
@@ -26,7 +26,7 @@ def tune_process(world: World, device: torch.device, config: Config) -> None:
 
 def pin(world: World) -> None:
     """Pin every process of the job, or none: a job that cannot have its cores to itself is better left to move."""
-    if sys.platform != "linux" or world.has_tried_pinning:
+    if not IS_LINUX or world.has_tried_pinning:
         return
     world.has_tried_pinning = True
     placement, cores = world.placement, allowed_cores()
