@@ -13,10 +13,6 @@ from paceline.runtime.team import CPU, Team
 from paceline.tensors import sharded
 
 
-def is_distributed(path: Path) -> bool:
-    return (path / ".metadata").is_file()
-
-
 def write(team: Team, state: dict[str, Any], path: Path) -> None:
     from torch.distributed.checkpoint import save
 
