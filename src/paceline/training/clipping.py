@@ -22,8 +22,8 @@ _DOT_LENGTH = 2**22  # a dot product adds up in fp32, so its error grows with it
 @clock.optimizer.around
 def clip_norm(engine: Engine, parameters: Any, max_norm: float, norm_type: float) -> Tensor:
     final = _with_final_gradients(engine, "clip_grad_norm_", parameters, max_norm)
-    if final and engine.zero and engine.zero_window:
-        return engine.zero.clip(final, float(max_norm), norm_type, engine.zero_window.take_factor())
+    if final and engine.zero_window:
+        return engine.zero_window.clip(final, float(max_norm), norm_type)
     norm, gradients = total_norm(engine, final, float(norm_type)), list(map(sharded.local, _gradient_values(final)))
     if not norm.is_cpu:  # reading the norm would make the host wait for the device
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)

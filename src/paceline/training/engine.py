@@ -49,8 +49,9 @@ class Engine:
         self.optimized: set[int] = set()
         self.ledger = Ledger(self.gradients, self.optimized)
         self.window = Window(config, self.ledger, loops)
-        self.zero, self.zero_window = zero, ZeroWindow(zero, self.window, self.gradients) if zero else None
         self.roster = Roster(self.team)
+        self.zero = zero
+        self.zero_window = ZeroWindow(zero, self.window, self.gradients, self.roster) if zero else None
         self.leftovers = Leftovers()
         self.has_gathered_gradients = False
         self._known_sizes: list[int] = []
@@ -120,8 +121,7 @@ class Engine:
         self.require_same_place(places)
         decision = self.decider.decide(facts)
         self.means.remember(loss, decision)
-        if self.zero and self.zero_window:
-            self.zero.check_batch(self.roster.batch_sizes, window.steps)
+        if self.zero_window:
             self.zero_window.backward(loss, decision, call, self.team.rank, options)
             return
         self.begin_adding(call, decision)
@@ -181,6 +181,9 @@ class Engine:
         self.world.streams.loaded = None
 
     def put_off_step(self, parameters: Iterable[Tensor]) -> None:
+        if self.zero:
+            self.zero.put_off_step()
+            return
         numbers = self.gradients.numbers(parameters)
         self.ledger.notice_changes()
         self.ledger.hold(numbers)

@@ -58,12 +58,12 @@ class Stepper:
         self.was_skipped = False
         engine.note_training()
         if not engine.window.is_closing:
-            engine.zero.put_off_step() if engine.zero else engine.put_off_step(parameters)
+            engine.put_off_step(parameters)
             return None
         self.loops = engine.loops.running()
-        if engine.zero and engine.zero_window:
+        if engine.zero_window:
             engine.finalise("optimizer.step()", parameters, always=True)
-            self.was_skipped = not engine.zero.step(engine.zero_window.take_factor())
+            self.was_skipped = not engine.zero_window.step()
             self.updates += not self.was_skipped
             internals.mark_as_stepped(optimizer)
             engine.note_step()

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from paceline.config.errors import PacelineError
+from paceline.data.roster import Roster
 from paceline.parallel.gradients import Gradients
 from paceline.training.loss import Loss
 from paceline.training.weighting import Decision, RunningMean
@@ -11,11 +14,12 @@ from paceline.zero.running import Zero
 
 
 class ZeroWindow:
-    def __init__(self, zero: Zero, window: Window, gradients: Gradients) -> None:
-        self._zero, self._window, self._gradients = zero, window, gradients
+    def __init__(self, zero: Zero, window: Window, gradients: Gradients, roster: Roster) -> None:
+        self._zero, self._window, self._gradients, self._roster = zero, window, gradients, roster
         self._mean: RunningMean | None = None
 
     def backward(self, loss: Loss, decision: Decision, call: int, rank: int, options: dict[str, Any]) -> None:
+        self._zero.check_batch(self._roster.batch_sizes, self._window.steps)
         if options.get("create_graph") or options.get("inputs") is not None:
             raise PacelineError("DeepSpeed takes neither create_graph nor inputs in backward.")
         window, part = self._window, 1.0
@@ -38,6 +42,12 @@ class ZeroWindow:
 
         self._zero.backward(differentiate, self._gradients.parameters)
 
-    def take_factor(self) -> float:
+    def clip(self, parameters: list[Tensor], limit: float, norm_type: float) -> Tensor:
+        return self._zero.clip(parameters, limit, norm_type, self._take_factor())
+
+    def step(self) -> bool:
+        return self._zero.step(self._take_factor())
+
+    def _take_factor(self) -> float:
         mean, self._mean = self._mean, None
         return mean.factor if mean else 1.0
