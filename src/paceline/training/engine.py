@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline.config import internals
 from paceline.config.clock import clock
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
@@ -21,7 +20,6 @@ from paceline.parallel.gradients import Gradients, Report
 from paceline.parallel.pipeline.running import Pipeline
 from paceline.precision.scaler import LossScaler
 from paceline.runtime.layout import Layout
-from paceline.tensors import sharded
 from paceline.training.ledger import Ledger
 from paceline.training.leftovers import Leftovers
 from paceline.training.loss import Loss
@@ -152,18 +150,6 @@ class Engine:
             if self.window.is_closing:
                 self.ledger.hold()
                 self.ledger.merge_call(call)
-
-    def add_gradients(self, call: int, decision: Decision, group: int, factor: float, fresh: dict[int, Tensor]) -> None:
-        """Take gradients that were made apart. Times `factor`, they are this process's part for a group of terms."""
-        if self.window.has_several and self.window.is_closing:
-            factor *= self.ledger.part_of_window(call, group, decision)
-        if factor != 1:
-            internals.scale_each(list(map(sharded.local, fresh.values())), factor)
-        if not self.window.is_closing:
-            self.ledger.add_pending((call, group), decision.totals[group], fresh)
-            return
-        for number, gradient in fresh.items():
-            self.gradients.add_local(number, gradient)
 
     def end_adding(self) -> None:
         if self.window.is_closing:

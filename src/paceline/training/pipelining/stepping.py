@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.parallel.pipeline.running import Job, Outcome, Pipeline
 from paceline.parallel.pipeline.summing import sum_over_stages
 from paceline.runtime.parcels import exchange_values
-from paceline.tensors import nested
+from paceline.tensors import nested, sharded
 from paceline.training.engine import Engine
 from paceline.training.loss import read_count, read_given
 from paceline.training.pipelining.pieces import CALL, Joiner, Piece, cut, loss_in
@@ -65,7 +66,7 @@ def _train(engine: Engine, pipeline: Pipeline, job: Job, make_weigher: Any) -> t
         sum_over_stages(pipeline.team, engine.gradients.parameters, fresh)
         if group is None:
             engine.begin_adding(call, totals.decision)
-        engine.add_gradients(call, totals.decision, totals.group, totals.factor, fresh)
+        _add_gradients(engine, call, totals, fresh)
         return outcome, weigher, totals
 
     outcome, weigher, totals = run(job, None)
@@ -75,6 +76,20 @@ def _train(engine: Engine, pipeline: Pipeline, job: Job, make_weigher: Any) -> t
     engine.loops.take_share_of_loss()
     engine.end_adding()
     return outcome, weigher
+
+
+def _add_gradients(engine: Engine, call: int, totals: Totals, fresh: dict[int, Tensor]) -> None:
+    """Times the factor in `totals`, the `fresh` gradients are this process's part for a group of terms."""
+    decision, group, factor = totals
+    if engine.window.has_several and engine.window.is_closing:
+        factor *= engine.ledger.part_of_window(call, group, decision)
+    if factor != 1:
+        internals.scale_each(list(map(sharded.local, fresh.values())), factor)
+    if not engine.window.is_closing:
+        engine.ledger.add_pending((call, group), decision.totals[group], fresh)
+        return
+    for number, gradient in fresh.items():
+        engine.gradients.add_local(number, gradient)
 
 
 def _keeping_values(function: Callable[[], Any]) -> Any:
