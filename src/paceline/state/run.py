@@ -57,7 +57,7 @@ class Run:
             for name, parameter in model.named_parameters():
                 names.setdefault(id(parameter), f"{number}/{modules.plain_name(name)}")
         bare = [each for each in self.engine.gradients.parameters if id(each) not in names]
-        optimized = {id(each) for optimizer in self.engine.optimizers for each in parameters_of(optimizer)}
+        optimized = set(map(id, self.engine.optimizer_parameters()))
         kept = {f"bare/{at}": each for at, each in enumerate(each for each in bare if id(each) in optimized)}
         return names | {id(each): name for name, each in kept.items()}, kept
 

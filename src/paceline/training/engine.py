@@ -189,10 +189,13 @@ class Engine:
         if self.has_new_groups():
             for optimizer in self.optimizers:
                 rebind(optimizer)
-            parameters = [each for group in self._groups() for each in group]
+            parameters = self.optimizer_parameters()
             self.gradients.align(unknown := self.gradients.unknown(parameters))
             self.gradients.add(unknown)
             self.optimized.update(self.gradients.numbers(parameters))
+
+    def optimizer_parameters(self) -> list[Tensor]:
+        return [each for group in self._groups() for each in group]
 
     def has_new_groups(self) -> bool:
         """Since it was last asked."""

@@ -150,13 +150,12 @@ class UnweightedEngine(Engine):
         if self.has_new_groups():
             for optimizer in self.optimizers:
                 rebind(optimizer)
-                self.optimized.update(self.gradients.numbers(p for g in optimizer.param_groups for p in g["params"]))
+            self.optimized.update(self.gradients.numbers(self.optimizer_parameters()))
 
     def scaling(self) -> AbstractContextManager[float]:
         if self.scaler is None:
             return nullcontext(1.0)
-        optimized = (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
-        return self.scaler.scaling([*self.gradients.parameters, *self.gradients.unknown(optimized)])
+        return self.scaler.scaling([*self.gradients.parameters, *self.gradients.unknown(self.optimizer_parameters())])
 
     @property
     def _holds_apart(self) -> bool:
