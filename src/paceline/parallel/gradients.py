@@ -72,7 +72,7 @@ class Gradients:
         self.parameters: list[Tensor] = []
         self.sharded: set[int] = set()
         self.checks: list[Callable[[], None]] = []
-        """What must hold after each backward."""
+        """What must hold after each backward through FSDP."""
         self.listener = Listener()
         self.team = team
         self._numbers: dict[int, int] = {}
@@ -117,6 +117,11 @@ class Gradients:
         parameter.grad = part if kept is None else add_into(kept, part)
         if number not in self.sharded:
             self._local.add(number)
+
+    @property
+    def has_fsdp(self) -> bool:
+        """Unlike `sharded`, it is the same on all stages of a pipeline, and false for tensor parallelism alone."""
+        return bool(self.checks)
 
     @property
     def has_local(self) -> bool:
@@ -288,7 +293,7 @@ class Gradients:
         try:
             yield
         except RuntimeError as error:
-            if self.checks and "storage of size 0" in str(error):
+            if self.has_fsdp and "storage of size 0" in str(error):
                 raise PacelineError(f"Backward needs weights that are not gathered. {THROUGH_THE_OUTPUT}") from error
             raise
         finally:

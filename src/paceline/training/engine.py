@@ -98,7 +98,7 @@ class Engine:
                 averaging.share_state(self.team, optimizer)
 
     def backward(self, value: Any, count: Any, reduction: str | None, gradient: Any, **options: Any) -> None:
-        if self.gradients.checks and options["inputs"] is not None:
+        if self.gradients.has_fsdp and options["inputs"] is not None:
             raise PacelineError("backward(inputs=...) cannot reach a sharded model. Freeze what is not to be trained.")
         window, call = self.window, self.begin_backward()
         if not (self.gradients.must_sum or window.has_several or self.zero):

@@ -46,7 +46,7 @@ def cut(engine: Engine, batch: Sequence[Any], most: int, with_probe: bool) -> li
     def take(part: slice) -> list[Any]:
         return [slicing.cut(each, rows, part, f"Argument {at + 1}", _CUTTING) for at, each in enumerate(batch)]
 
-    meets = trains or bool(engine.gradients.checks)
+    meets = trains or engine.gradients.has_fsdp
     every = team.exchange_result(CALL, measure) if meets else [measure()] * team.size
     loops.note_forward(batch, trains)
     is_real, rows, parts = loops.forward_is_real(), every[team.rank], min(most, max(every))
