@@ -55,10 +55,15 @@ class Bucket:
 
 def sum_in_place(team: Team, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     for positions in group_into_buckets(team, tensors) if team.size > 1 else ():
-        bucket = Bucket([tensors[at] for at in positions])
-        dist.all_reduce(bucket.flat, group=team.group(bucket.flat.device))
-        bucket.write_back()
+        sum_as_one(team, [tensors[at] for at in positions])
     return tensors
+
+
+def sum_as_one(team: Team, tensors: Sequence[Tensor], averages: bool = False) -> None:
+    """In place, and in one collective."""
+    bucket = Bucket(tensors)
+    dist.all_reduce(bucket.flat, dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM, team.group(bucket.flat.device))
+    bucket.write_back()
 
 
 def copy_from_main(team: Team, tensors: Sequence[Tensor]) -> None:

@@ -11,12 +11,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same
-from paceline.parallel.buckets import Bucket, copy_from_main, group_into_buckets
+from paceline.parallel.buckets import copy_from_main, group_into_buckets, sum_as_one
 from paceline.parallel.guards import THROUGH_THE_OUTPUT
 from paceline.parallel.overlap import Overlap, can_overlap
 from paceline.runtime.parcels import exchange_values
@@ -269,10 +268,7 @@ class Gradients:
         for planned in self._plan:
             gradients = [self.parameters[number].grad for number in planned if number not in done]
             if gradients:
-                bucket = Bucket(gradients)  # type: ignore[arg-type]
-                operation = dist.ReduceOp.AVG if self.averages else dist.ReduceOp.SUM
-                dist.all_reduce(bucket.flat, operation, self.team.group(bucket.flat.device))
-                bucket.write_back()
+                sum_as_one(self.team, gradients, self.averages)  # type: ignore[arg-type]
 
     def note_gradient(self, number: int) -> None:
         if number in self.sharded:
