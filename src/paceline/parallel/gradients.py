@@ -17,40 +17,16 @@ from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same
 from paceline.parallel.buckets import copy_from_main, group_into_buckets, sum_as_one
 from paceline.parallel.guards import THROUGH_THE_OUTPUT
+from paceline.parallel.listening import Listener, report_to
 from paceline.parallel.overlap import Overlap, can_overlap
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
 from paceline.tensors import nested
-from paceline.tensors.hooks import trainable
 from paceline.tensors.mapped import is_left_alone
 from paceline.tensors.sharded import is_sharded
 
 Compressor = Callable[[Team, Mapping[int, Tensor]], set[int]]
 """Sums some of the gradients in its own way, and returns their numbers."""
-
-
-class Listener:
-    """What the parameters' hooks report to. It holds no parameter, since a cycle through a hook is never freed."""
-
-    on_gradient: Callable[[int], None] | None = None
-    allows_plain_backward = False
-    is_filler = False
-    """Whether the running backward is for a share that counts for nothing."""
-
-
-class _Hook(NamedTuple):
-    listener: Listener
-    number: int
-
-    def __call__(self, _: Tensor) -> None:
-        if self.listener.on_gradient is not None:
-            self.listener.on_gradient(self.number)
-        elif not self.listener.allows_plain_backward:
-            raise PacelineError(
-                "loss.backward() reached a prepared parameter. Call accelerator.backward(loss) instead, on the "
-                "Accelerator that prepared it: that is what weights, scales and sums the gradients. "
-                "For a gradient that is not trained on, use torch.autograd.grad."
-            )
 
 
 class Report(NamedTuple):
@@ -106,7 +82,7 @@ class Gradients:
             if is_sharded(parameter):
                 self.sharded.add(len(self.parameters))
             self._numbers[id(parameter)] = len(self.parameters)
-            _replace_hook(parameter, _Hook(self.listener, len(self.parameters)))
+            report_to(self.listener, parameter, len(self.parameters))
             self.parameters.append(parameter)
 
     def add_local(self, number: int, part: Tensor) -> None:
@@ -313,21 +289,7 @@ def sum_sparse(team: Team, own: Tensor | None) -> Tensor:
     return total
 
 
-def has_foreign_hook(parameter: Tensor) -> bool:
-    return not all(isinstance(hook, _Hook) for hook in internals.gradient_hooks(parameter).values())
-
-
 def _describe(parameter: Tensor) -> str:
     if is_left_alone(parameter) and not hasattr(parameter, "__tensor_flatten__"):
         return f"{nested.describe(parameter)}, offloaded, beginning {parameter.detach().flatten()[:4].tolist()}"
     return nested.describe(parameter) + " without values" * parameter.is_meta
-
-
-def _replace_hook(parameter: Tensor, hook: _Hook) -> None:
-    """A parameter reports to the Accelerator that prepared it last, also if it is unfrozen only later."""
-    hooks = internals.gradient_hooks(parameter)
-    for key in [key for key, other in hooks.items() if isinstance(other, _Hook)]:
-        del hooks[key]
-    if (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference():
-        with trainable(parameter):
-            parameter.register_post_accumulate_grad_hook(hook)

@@ -12,7 +12,7 @@ from paceline.config import internals
 from paceline.config.settings import Config
 from paceline.parallel import guards
 from paceline.parallel.blocks import uses
-from paceline.parallel.gradients import Listener
+from paceline.parallel.listening import Listener
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
 from paceline.tensors.elsewhere import is_elsewhere

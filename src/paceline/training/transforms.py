@@ -12,7 +12,8 @@ from paceline.config import internals
 from paceline.config.errors import PacelineError
 from paceline.config.settings import Config
 from paceline.parallel import blocks, compiling, context, empty, guards, precut, recomputing, sharding, tensor
-from paceline.parallel.gradients import Gradients, has_foreign_hook
+from paceline.parallel.gradients import Gradients
+from paceline.parallel.listening import has_foreign_hook
 from paceline.parallel.pipeline import stages
 from paceline.parallel.pipeline.running import Pipeline
 from paceline.precision import float8
