@@ -1,6 +1,6 @@
 """What a split model cannot do. Left alone, torch would get each of these wrong in silence, or crash."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -115,50 +115,9 @@ def forbid_second_derivatives(_: nn.Module, __: Any, output: Any) -> None:
             tensor.register_hook(refuse)
 
 
-@cache
-def mend_dtensor() -> None:
-    """torch ignores `tensor.data = new`, and gives a process's own part as the value of a sum yet to be taken.
-
-    On the CPU it also draws the same random values for every part.
-    """
-    from torch.distributed.tensor import DTensor
-
-    def assign(tensor: Any, new: Tensor) -> None:
-        if not sharded.is_sharded(new) or (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
-            raise PacelineError("A shard can only take the values of a sharded tensor of its own shape and dtype.")
-        sharded.local(tensor).copy_(sharded.local(new.detach().redistribute(placements=tensor.placements)))  # type: ignore[attr-defined]
-
-    def item(tensor: Any) -> Any:
-        if any(each.is_partial() for each in tensor.placements):
-            sharded.require_whole(tensor)
-        return Tensor.item(tensor)
-
-    def drawing(name: str) -> Callable[..., Tensor]:
-        def draw(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            whole = getattr(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), name)(*args, **kwargs)
-            sharded.local(tensor).copy_(sharded.part_of(whole, tensor))
-            return tensor
-
-        return draw
-
-    methods = {
-        **{name: drawing(name) for name in ("normal_", "uniform_", "bernoulli_")},
-        "data": property(vars(Tensor.__base__)["data"].__get__, assign),
-        "item": item,
-        "__bool__": lambda each: bool(each.full_tensor()),
-        "__float__": lambda each: float(item(each)),
-    }
-    for name, method in methods.items():
-        setattr(DTensor, name, method)
-
-
 def _hidden_tensors(value: Any, depth: int) -> Iterator[Tensor]:
     """Those in objects that FSDP does not look into, such as a distribution."""
     for leaf in nested.leaves(value) if depth else ():
-        if (
-            hasattr(leaf, "__dict__")
-            and not isinstance(leaf, Tensor | nn.Module | type)
-            and not caches.among([leaf], {})
-        ):
+        if hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor | nn.Module | type) and not caches.is_cache(leaf):
             yield from nested.tensors(vars(leaf))
             yield from _hidden_tensors(vars(leaf), depth - 1)

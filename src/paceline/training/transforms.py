@@ -14,6 +14,7 @@ from paceline.config.settings import Config
 from paceline.parallel import blocks, compiling, context, empty, guards, precut, recomputing, sharding, tensor
 from paceline.parallel.gradients import Gradients
 from paceline.parallel.listening import has_foreign_hook
+from paceline.parallel.mending import mend_dtensor
 from paceline.parallel.pipeline import stages
 from paceline.parallel.pipeline.running import Pipeline
 from paceline.precision import float8
@@ -37,7 +38,7 @@ class Transforms:
         if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(key, str) for key in plan)):
             raise PacelineError(f"tensor_plan is {plan!r}, but must map the paths of modules to styles.")
         if self._degrees.cuts_weights:
-            guards.mend_dtensor()
+            mend_dtensor()
         if config.compile:
             compiling.check_backend(str(config.compile))
         if config.mixed_precision == "fp8":
