@@ -26,33 +26,11 @@ T = TypeVar("T")
 @contextmanager
 def opened(world: World, folder: Folder, device: torch.device, needed: str | None) -> Iterator[Saved]:
     """All processes get the checkpoint, or the same error. `needed` is a shared key that is sure to be copied."""
-    names: list[str] = []
-    content: dict[str, Any] = {}
-    published: dict[str, Any] = {}
-
-    def look() -> str:
-        names.extend(folder.names())
-        if manifest.NAME in names:
-            found = manifest.read(folder)
-            (published if found["format"] == 2 else content).update(found)
-            if published:
-                return f"the drop-in's checkpoint {published['data']}"
-            for name in _share_of(content["files"], world.rank, world.size, 0):
-                _check_size(folder, name, content["files"][name]["bytes"])
-            return f"a checkpoint in {next(iter(content['files']), '').partition('/')[0]}"
-        require_accelerates(folder, names)
-        return "a checkpoint of Accelerate's"
-
-    require_same(f"what is in {folder}", _on_all(world, folder, look), "Is another job saving there?")
-    with ExitStack() as stack:
-        is_local = isinstance(folder, LocalFolder)
-        local = Path(folder.location) if is_local else stack.enter_context(_host_folder(world))
+    names, found = _look(world, folder)
+    content: dict[str, Any] = {} if found.get("format") == 2 else found
+    is_local = isinstance(folder, LocalFolder)
+    with _local_place(world, folder) as (local, rank, size):
         files = content["files"] if content else {} if is_local else dict.fromkeys(filter(foreign.is_file, names))
-        places: list[Any] = (
-            [None] * world.size if is_local else world.exchange("load_state", (socket.gethostname(), local))
-        )
-        rank, size = places[: world.rank].count(places[world.rank]), places.count(places[world.rank])
-
         checkpoint = Checkpoint(folder, content, local, device) if content else None
         reserve = partial(checkpoint.reserve, needed) if checkpoint and needed else None
 
@@ -65,8 +43,40 @@ def opened(world: World, folder: Folder, device: torch.device, needed: str | Non
             yield checkpoint
         else:
             read: list[Saved] = []
-            _on_all(world, folder, lambda: read.append(_read_named(folder, LocalFolder(local), published)))
+            _on_all(world, folder, lambda: read.append(_read_named(folder, LocalFolder(local), found)))
             yield read[0]
+
+
+def _look(world: World, folder: Folder) -> tuple[list[str], dict[str, Any]]:
+    """The folder's names and its manifest, which is empty for Accelerate's. All must see the same checkpoint."""
+    names: list[str] = []
+    found: dict[str, Any] = {}
+
+    def describe() -> str:
+        names.extend(folder.names())
+        if manifest.NAME not in names:
+            require_accelerates(folder, names)
+            return "a checkpoint of Accelerate's"
+        found.update(manifest.read(folder))
+        if found["format"] == 2:
+            return f"the drop-in's checkpoint {found['data']}"
+        for name in _share_of(found["files"], world.rank, world.size, 0):
+            _check_size(folder, name, found["files"][name]["bytes"])
+        return f"a checkpoint in {next(iter(found['files']), '').partition('/')[0]}"
+
+    require_same(f"what is in {folder}", _on_all(world, folder, describe), "Is another job saving there?")
+    return names, found
+
+
+@contextmanager
+def _local_place(world: World, folder: Folder) -> Iterator[tuple[Path, int, int]]:
+    """Where the files are read from, this process's rank among those that share that place, and their number."""
+    if isinstance(folder, LocalFolder):
+        yield Path(folder.location), world.rank, world.size
+        return
+    with _host_folder(world) as local:
+        places = world.exchange("load_state", (socket.gethostname(), local))
+        yield local, places[: world.rank].count(places[world.rank]), places.count(places[world.rank])
 
 
 def require_accelerates(folder: Folder, names: list[str]) -> None:
