@@ -18,6 +18,7 @@ from paceline.checkpoint.series import holds_checkpoint, was_committed
 from paceline.checkpoint.storage import Folder, LocalFolder, failing_as
 from paceline.checkpoint.threads import for_each_file
 from paceline.config.errors import PacelineError, require_same
+from paceline.runtime.team import Team
 from paceline.runtime.world import World
 
 T = TypeVar("T")
@@ -38,12 +39,12 @@ def opened(world: World, folder: Folder, device: torch.device, needed: str | Non
             own = _share_of(files, rank, size, len(content.get("own", ())))
             for_each_file(lambda name: _verify(folder, name, files[name], None if is_local else local), own, reserve)
 
-        _on_all(world, folder, verify)
+        on_all(world, folder, verify)
         if checkpoint is not None:
             yield checkpoint
         else:
             read: list[Saved] = []
-            _on_all(world, folder, lambda: read.append(_read_named(folder, LocalFolder(local), found)))
+            on_all(world, folder, lambda: read.append(_read_named(folder, LocalFolder(local), found)))
             yield read[0]
 
 
@@ -64,7 +65,7 @@ def _look(world: World, folder: Folder) -> tuple[list[str], dict[str, Any]]:
             _check_size(folder, name, found["files"][name]["bytes"])
         return f"a checkpoint in {next(iter(found['files']), '').partition('/')[0]}"
 
-    require_same(f"what is in {folder}", _on_all(world, folder, describe), "Is another job saving there?")
+    require_same(f"what is in {folder}", on_all(world, folder, describe), "Is another job saving there?")
     return names, found
 
 
@@ -96,7 +97,7 @@ def _read_named(folder: Folder, local: LocalFolder, published: dict[str, Any]) -
         return foreign.AccelerateFolder(folder, local.path, [*published["files"], *published["others"]])
 
 
-def _on_all(world: World, folder: Folder, step: Callable[[], T]) -> list[T]:
+def on_all(team: Team, folder: Folder, step: Callable[[], T]) -> list[T]:
     """Like `exchange_result`, but damage is still told apart from other failures."""
 
     @failing_as(f"Could not read the checkpoint in {folder}")
@@ -106,7 +107,7 @@ def _on_all(world: World, folder: Folder, step: Callable[[], T]) -> list[T]:
         except DamageError as error:
             return error
 
-    results = world.exchange_result("load_state", attempt)
+    results = team.exchange_result("load_state", attempt)
     for result in results:
         if isinstance(result, DamageError):
             raise result

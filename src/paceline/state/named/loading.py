@@ -10,10 +10,10 @@ from torch import Tensor
 
 from paceline.checkpoint import foreign, manifest, publishing
 from paceline.checkpoint.manifest import DamageError
-from paceline.checkpoint.reading import opened, require_accelerates
+from paceline.checkpoint.reading import on_all, opened, require_accelerates
 from paceline.checkpoint.series import Series
 from paceline.checkpoint.shards import as_parts
-from paceline.checkpoint.storage import LocalFolder, failing_as
+from paceline.checkpoint.storage import LocalFolder
 from paceline.config.errors import PacelineError
 from paceline.state import modules
 from paceline.state.named import own
@@ -77,20 +77,14 @@ def load(run: Members, folder: LocalFolder, options: Options) -> None:
 def _verified(run: Members, folder: LocalFolder) -> dict[str, Any]:
     published: dict[str, Any] = {}
 
-    @failing_as(f"Could not read the checkpoint in {folder}")
-    def check() -> DamageError | None:
-        try:
-            published.update(publishing.settle(folder))
-            if manifest.NAME not in (names := folder.names()):
-                require_accelerates(folder, names)
-            files = published.get("files", {})
-            publishing.verify(folder, files, list(files)[run.team.rank :: run.team.size])
-        except DamageError as error:
-            return error
-        return None
+    def check() -> None:
+        published.update(publishing.settle(folder))
+        if manifest.NAME not in (names := folder.names()):
+            require_accelerates(folder, names)
+        files = published.get("files", {})
+        publishing.verify(folder, files, list(files)[run.team.rank :: run.team.size])
 
-    for error in filter(None, run.team.exchange_result("load_state", check)):
-        raise error
+    on_all(run.team, folder, check)
     return published
 
 
