@@ -1,8 +1,6 @@
 """The object that a script talks to. It holds the parts and delegates."""
 
-import builtins
 import os
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -30,6 +28,7 @@ from paceline.state.run import Run
 from paceline.tracking.facade import Tracking
 from paceline.tracking.trackers import Trackers
 from paceline.training import accounting, clipping
+from paceline.training.announcing import Announcer
 from paceline.training.engine import Engine
 from paceline.training.optimizer import stepper_of
 from paceline.training.pipelining.stepping import pipeline_step
@@ -88,7 +87,7 @@ class Accelerator(Processes, Tracking):
         self._preparer = Preparer(self._engine, config, parallelism.tensor_plan)
         self._trackers = Trackers(log_with, config.project_dir, self.is_main_process)
         self._checkpoints = Checkpoints(Run(self._engine, self._preparer, [], self._trackers), self.device, config)
-        self._has_announced = config.quiet
+        self._announcer = Announcer(self._engine, config)
         tune_process(world, self.device, config)
         world.add_retrier(self._preparer)
         accounting.record(world, self.device, config)
@@ -99,7 +98,7 @@ class Accelerator(Processes, Tracking):
         """Set up models, optimizers, schedulers and loaders, and return them in the order given."""
         prepared = self._preparer.prepare(objects)
         for loader in (each for each in prepared if isinstance(each, PreparedLoader)):
-            self._announce(loader)
+            self._announcer.announce(loader)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def prepare_data_loader(
@@ -127,7 +126,7 @@ class Accelerator(Processes, Tracking):
             None if device_placement is False else self.device,
         )
         prepared = self._preparer.loader(data_loader, options)
-        self._announce(prepared)
+        self._announcer.announce(prepared)
         return prepared
 
     def backward(
@@ -146,7 +145,7 @@ class Accelerator(Processes, Tracking):
         How the loss was reduced is read from its graph. To say it yourself, pass `count`, the number of items that
         it is a mean over, or `reduction`, "mean" or "sum". The other arguments are those of `Tensor.backward`.
         """
-        self._announce()
+        self._announcer.announce()
         self._engine.backward(
             loss,
             count,
@@ -169,7 +168,7 @@ class Accelerator(Processes, Tracking):
         The function returns the loss: alone, first in a tuple, or under the name "loss". Under `torch.no_grad()` there
         is no backward, and it may return anything. `count` is a function of the micro-batch.
         """
-        self._announce()
+        self._announcer.announce()
         return pipeline_step(self._engine, function, batch, count, reduction)  # type: ignore[no-any-return]
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
@@ -317,23 +316,3 @@ class Accelerator(Processes, Tracking):
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
         """Pad each tensor to the greatest length that it has in `dim` on any process."""
         return collectives.pad(self._team, tensor, dim, pad_index, pad_first)
-
-    def _announce(self, loader: PreparedLoader | None = None) -> None:
-        """Say what is running, as soon as the batch is known or training starts without a loader."""
-        if not self._has_announced and self.is_main_process:
-            size = self.num_processes
-            where = f"{size} processes on {self.device.type} over {self.transport}"
-            parts = [
-                where if size > 1 else f"1 process on {self.device.type}",
-                "fp32" if self.mixed_precision == "no" else self.mixed_precision,
-            ]
-            if self._layout.degrees.splits_model:
-                parts.append(self._layout.degrees.describe())
-            if self.config.zero_stage:
-                parts.append(f"DeepSpeed ZeRO-{self.config.zero_stage}")
-            if loader is not None:
-                parts.append(loader.describe_batch())
-            if self.gradient_accumulation_steps > 1:
-                parts.append(f"{self.gradient_accumulation_steps} batches a step")
-            builtins.print("paceline:", ", ".join(parts), file=sys.stderr)
-        self._has_announced = True
