@@ -76,7 +76,10 @@ class Accelerator(Processes, Tracking):
             raise PacelineError(f"deepspeed is {deepspeed!r}, but must be such as DeepSpeed(zero_stage=2).")
         config, json = adopt(settings.resolve(locals() | vars(parallelism) | deepspeed.arguments()), deepspeed.config)
         self.config = config
-        world, self.device = join(config)
+        """The settings in force, from whichever source."""
+        world, device = join(config)
+        self.device = device
+        """Where this process computes."""
         self._take_place(world)
         self._layout = Layout(self._world, self.device, config)
         self._team = self._layout.data
@@ -186,6 +189,7 @@ class Accelerator(Processes, Tracking):
 
     @property
     def gradient_accumulation_steps(self) -> int:
+        """How many micro-batches make a window, and so one step. It can be set."""
         return self._engine.window.steps
 
     @gradient_accumulation_steps.setter
@@ -194,10 +198,12 @@ class Accelerator(Processes, Tracking):
 
     @property
     def mixed_precision(self) -> str:
+        """One of `no`, `bf16`, `fp16` and `fp8`."""
         return self.config.mixed_precision
 
     @property
     def scaler(self) -> LossScaler | None:
+        """What scales the loss under fp16. None in any other precision, and under DeepSpeed, which has its own."""
         return self._engine.scaler
 
     @property
@@ -273,6 +279,7 @@ class Accelerator(Processes, Tracking):
 
     @property
     def project_dir(self) -> str | None:
+        """The folder or URL for numbered checkpoints, logs and timings, if there is one."""
         return self.config.project_dir
 
     # Processes
@@ -311,6 +318,7 @@ class Accelerator(Processes, Tracking):
         return self._engine.means.mean(value, count)
 
     def broadcast(self, tensor: Any, from_process: int = 0) -> Any:
+        """The value that process `from_process` has, on every process."""
         return collectives.broadcast(self._world, tensor, from_process)
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
