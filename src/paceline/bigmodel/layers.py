@@ -55,7 +55,7 @@ def infer_auto_device_map(
     layers = as_layers(model, set(_kept_whole(model, no_split_module_classes)), size_of, stays)
     chosen = planning.plan(layers, budgets, strategy, fallback_allocation)
     for layer in layers if verbose else ():
-        print(f"{layer.path}: {kinds.show_bytes(sum(layer.tensors.values()))} on {chosen[layer.path]}")
+        print(f"{layer.path}: {kinds.show_bytes(layer.size)} on {chosen[layer.path]}")
     device_map = DeviceMap(planning.shorten(chosen) if clean_result else chosen)
     device_map.host_budget, device_map.main_device = budgets.get("cpu", 0), planning.computing_devices(budgets)[0]
     return device_map

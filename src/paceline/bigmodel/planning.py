@@ -25,6 +25,10 @@ class Layer(NamedTuple):
     staying: int = 0
     """Of those, the bytes that are on the main device if the layer is offloaded."""
 
+    @property
+    def size(self) -> int:
+        return sum(self.tensors.values())
+
 
 class _Bundle(NamedTuple):
     """Layers that are tied to each other, in the place of the first."""
@@ -51,38 +55,36 @@ def plan(layers: Sequence[Layer], budgets: Mapping[Device, int], strategy: str, 
             if place not in computing
             for layer in bundle.layers
         ]
-        largest = max(streamed, key=_size, default=Layer("", {}))
+        largest = max(streamed, key=_streamed_size, default=Layer("", {}))
         staying = sum(layer.staying for layer in streamed)
-        if (needed := WINDOW * _size(largest) + staying) <= window:
+        if (needed := WINDOW * _streamed_size(largest) + staying) <= window:
             break
         window = needed
-    if _size(largest) + staying > (budget := max(budgets.get(main, 0), 0)):
+    if _streamed_size(largest) + staying > (budget := max(budgets.get(main, 0), 0)):
         raise PacelineError(
-            f"{largest.path or 'The model'} takes {show_bytes(_size(largest))}, and must run on {main!r} beside "
-            f"{show_bytes(staying)} of buffers and small weights. Its budget leaves {show_bytes(budget)}. Raise "
-            f"max_memory{', or pass offload_buffers=True' * (staying > _size(largest))}."
+            f"{largest.path or 'The model'} takes {show_bytes(_streamed_size(largest))}, and must run on {main!r} "
+            f"beside {show_bytes(staying)} of buffers and small weights. Its budget leaves {show_bytes(budget)}. "
+            f"Raise max_memory{', or pass offload_buffers=True' * (staying > _streamed_size(largest))}."
         )
     on_disk = sum(bundle.size for bundle, place in zip(bundles, places, strict=True) if place == "disk")
     if on_disk > budgets.get("disk", on_disk):
         raise PacelineError(f"{show_bytes(on_disk)} must go to disk, whose budget is {show_bytes(budgets['disk'])}.")
-    chosen = {layer.path: place for bundle, place in zip(bundles, places, strict=True) for layer in bundle.layers}
-    return {layer.path: chosen[layer.path] for layer in layers}
+    return _by_path(layers, bundles, places)
 
 
 def plan_as_accelerate(layers: Sequence[Layer], budgets: Mapping[Device, int], backfills: bool) -> dict[str, Device]:
     """The first GPU and the CPU each keep room for the largest of the layers that come after theirs."""
     bundles = _bundle(layers)
-    largest = [max(sum(layer.tensors.values()) for layer in bundle.layers) for bundle in bundles]
+    largest = [max(layer.size for layer in bundle.layers) for bundle in bundles]
     rooms = list(accumulate(reversed([*largest[1:], 0]), max))[::-1]
     places = _fill(bundles, budgets, backfills, dict.fromkeys((computing_devices(budgets)[0], "cpu"), rooms))
-    chosen = {layer.path: place for bundle, place in zip(bundles, places, strict=True) for layer in bundle.layers}
-    return {layer.path: chosen[layer.path] for layer in layers}
+    return _by_path(layers, bundles, places)
 
 
 def balance(layers: Sequence[Layer], budgets: Mapping[Device, int], spares_first: bool) -> dict[Device, int]:
     """Budgets under which `plan_as_accelerate` spreads the layers evenly over the accelerators."""
     first, *others = computing = computing_devices(budgets)
-    room = max(sum(layer.tensors.values()) for layer in layers)
+    room = max(layer.size for layer in layers)
     limits = {each: max(budgets.get(each, 0) - room * (each == first), 0) for each in computing}
     if not others or "disk" in _fill(bundles := _bundle(layers), limits):
         return dict(budgets)
@@ -110,9 +112,14 @@ def lineage(path: str) -> list[str]:
     return [".".join(names[:length]) for length in range(len(names) + 1)]
 
 
-def _size(layer: Layer) -> int:
-    """Of what is streamed."""
-    return sum(layer.tensors.values()) - layer.staying
+def _streamed_size(layer: Layer) -> int:
+    return layer.size - layer.staying
+
+
+def _by_path(layers: Sequence[Layer], bundles: Sequence[_Bundle], places: Sequence[Device]) -> dict[str, Device]:
+    """In the order of the layers, which ties change among the bundles."""
+    chosen = {layer.path: place for bundle, place in zip(bundles, places, strict=True) for layer in bundle.layers}
+    return {layer.path: chosen[layer.path] for layer in layers}
 
 
 def _bundle(layers: Sequence[Layer]) -> list[_Bundle]:
