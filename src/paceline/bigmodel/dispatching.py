@@ -67,7 +67,7 @@ def load_checkpoint_and_dispatch(
         raise PacelineError(f"Casting to {dtype} would destroy the weights. To quantise them, pass quantization=.")
     if hasattr(model, "_orig_mod"):
         raise PacelineError("Load the model itself, and compile it afterwards.")
-    stored = Stored(headers.read_entries(checkpoint), str(checkpoint))
+    stored = Stored.of(checkpoint)
     stored.match(model, model.state_dict(), strict)
     if device_map is None and max_memory is None:
         device_map = {"": "cpu"}

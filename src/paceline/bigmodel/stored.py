@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
-from paceline.bigmodel.headers import Entry
+from paceline.bigmodel.headers import Entry, read_entries
 from paceline.checkpoint.codec import named_dtype
 from paceline.config.errors import PacelineError, some_of
 from paceline.tensors import mapped
@@ -22,6 +22,10 @@ class Stored:
     def __init__(self, entries: Mapping[str, Entry], where: str) -> None:
         self.entries, self._where = dict(entries), where
         self._mapping = cache(_map_file)
+
+    @classmethod
+    def of(cls, checkpoint: object) -> Self:
+        return cls(read_entries(checkpoint), str(checkpoint))
 
     def tensor(self, name: str) -> Tensor:
         """Mapped from its file. Only what is then used is read."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.bigmodel import headers, layers, memory
+from paceline.bigmodel import layers, memory
 from paceline.bigmodel.stored import Stored
 from paceline.compat.state import AcceleratorState, PartialState
 from paceline.compat.utils.device_maps import (
@@ -118,7 +118,7 @@ def load_offloaded_weights(model: nn.Module, index: Any, offload_folder: Any) ->
 
 
 def load_state_dict(checkpoint_file: Any, device_map: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
-    stored = Stored(headers.read_entries(checkpoint_file), str(checkpoint_file))
+    stored = Stored.of(checkpoint_file)
     return {name: stored.tensor(name).to(_device_for(name, device_map), copy=True) for name in stored.entries}
 
 
@@ -142,7 +142,7 @@ def load_checkpoint_in_model(
         return
     if offload_folder is None and "disk" in (device_map or {}).values():
         raise InvalidValueError("device_map puts weights on disk, so it needs an offload_folder.")
-    stored, tied = Stored(headers.read_entries(checkpoint), str(checkpoint)), find_tied_parameters(model)
+    stored, tied = Stored.of(checkpoint), find_tied_parameters(model)
     live, buffers = dict(layers.every_tensor(model)), dict(model.named_buffers(remove_duplicate=False))
     stored.match(model, model.state_dict(), strict)
     index: dict[str, Any] = {}
