@@ -78,8 +78,7 @@ def read_device_map(model: nn.Module, device_map: Any) -> dict[str, Device]:
     """Checked to cover the model."""
     if not isinstance(device_map, Mapping):
         raise PacelineError(f"device_map is {device_map!r}, but must map the paths of modules to devices.")
-    tensors = [name for name, _ in every_tensor(model)]
-    known = {*tensors, *(name for name, _ in model.named_modules(remove_duplicate=False))}
+    known = paths_in(model)
     for path in (each for each in device_map if each not in known):
         raise PacelineError(f"device_map names {path!r}, which is not in the model.{suggest(str(path), known)}")
     if lacking := [name for name in model.state_dict() if name in known and not device_map.keys() & lineage(name)]:
@@ -94,6 +93,11 @@ def device_of(path: str, device_map: Mapping[str, Device]) -> Device | None:
 def every_tensor(module: nn.Module, prefix: str = "", recurse: bool = True) -> list[tuple[str, Tensor]]:
     """Parameters and buffers, under each of their names."""
     return [*module.named_parameters(prefix, recurse, False), *module.named_buffers(prefix, recurse, False)]
+
+
+def paths_in(model: nn.Module) -> set[str]:
+    """All that a device map may name."""
+    return {name for name, _ in (*every_tensor(model), *model.named_modules(remove_duplicate=False))}
 
 
 def staying(model: nn.Module, offload_buffers: bool) -> set[str]:

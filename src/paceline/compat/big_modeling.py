@@ -143,7 +143,7 @@ def _offload(model: nn.Module, place: str, device: Any, state_dict: Any, folder:
 
 def _places(model: nn.Module, device_map: Mapping[str, Any]) -> dict[str, Any]:
     """Without paths that the model lacks. What the map leaves out stays where it is."""
-    known = {name for name, _ in (*layers.every_tensor(model), *model.named_modules(remove_duplicate=False))}
+    known = layers.paths_in(model)
     places = layers.DeviceMap({path: device for path, device in device_map.items() if path in known})
     places.host_budget = getattr(device_map, "host_budget", None)
     for name, tensor in layers.every_tensor(model):
