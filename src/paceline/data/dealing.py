@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from paceline.config.errors import require_same
 from paceline.data.reading import Loaded, rounds
-from paceline.data.shares import Share, deal, dealt_slice
+from paceline.data.shares import Share, deal, dealt_slice, one_each
 from paceline.data.slicing import cut
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
@@ -49,9 +49,7 @@ def checked(team: Team, items: Iterator[Loaded]) -> Iterator[Loaded]:
 def in_turn(team: Team, items: Iterator[Loaded], drop_last: bool) -> Iterator[Dealt]:
     """Deal whole batches, which all processes have, one to each."""
     for group in rounds(items, team.size, drop_last):
-        sizes = [_size(item) for item in group]
-        idle = team.size - len(group)
-        share = Share((*sizes, *[0] * idle), (*sizes, *sizes[:1] * idle))
+        share = one_each([_size(item) for item in group], team.size)
         yield Dealt(group[team.rank if team.rank < len(group) else 0].batch, share, group[-1].is_last)
 
 

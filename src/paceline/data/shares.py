@@ -44,6 +44,12 @@ def deal(total: int, parts: int) -> Share:
     return Share(sizes, tuple(size or min(total, 1) for size in sizes))
 
 
+def one_each(sizes: Sequence[int], parts: int) -> Share:
+    """A whole batch for each process. One that gets none runs the first as filler."""
+    idle = parts - len(sizes)
+    return Share(tuple(sizes) + (0,) * idle, tuple(sizes) + (sizes[0],) * idle)
+
+
 def dealt_slice(total: int, parts: int, rank: int) -> slice:
     """The samples that `deal` has a process run. The filler is the batch's first sample."""
     return even_slice(total, parts, rank) if rank < total else slice(0, 1)

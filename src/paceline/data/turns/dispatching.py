@@ -8,7 +8,7 @@ from paceline.config.errors import PacelineError
 from paceline.data.dealing import Dealt
 from paceline.data.merging import ByRank, merge
 from paceline.data.reading import flag_last, rounds
-from paceline.data.shares import Share, deal, dealt_slice
+from paceline.data.shares import Share, deal, dealt_slice, one_each
 from paceline.data.slicing import count_samples, cut
 from paceline.data.turns.padding import Round
 from paceline.runtime.parcels import exchange_values
@@ -33,8 +33,7 @@ def plan_rounds(
         if evened is None and splits and processes > 1:
             parts = [slicer(group[0], dealt_slice(sizes[0], processes, rank), rank) for rank in range(processes)]
             evened = Round(parts, deal(sizes[0], processes))
-        idle = processes - len(group)
-        yield evened or Round(group + group[:1] * idle, Share(sizes + (0,) * idle, sizes + sizes[:1] * idle)), is_last
+        yield evened or Round(group + group[:1] * (processes - len(group)), one_each(sizes, processes)), is_last
 
 
 def receive(team: Team, planned: Iterator[tuple[Round, bool]]) -> Iterator[Dealt]:
