@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.bigmodel import dispatching, memory
+from paceline.bigmodel import installing, memory
 from paceline.bigmodel.crossing import move
 from paceline.compat.utils.modeling import named_module_tensors, set_module_tensor_to_device
 from paceline.compat.utils.offload import PrefixedDataset
@@ -126,7 +126,7 @@ class DispatchedHook(AlignDevicesHook):
         return self._moved(output, self.input_device) if self.io_same_device else output
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
-        dispatching.withdraw(module, moves=self.offload)
+        installing.withdraw(module, moves=self.offload)
         return module
 
 
