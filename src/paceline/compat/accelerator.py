@@ -27,6 +27,7 @@ from paceline.compat.utils.other import extract_model_from_parallel
 from paceline.config import kinds
 from paceline.config.deepspeed import adopt
 from paceline.config.errors import InvalidValueError, PacelineError
+from paceline.data.turns import joining
 from paceline.parallel import precut
 from paceline.tracking.facade import Tracking
 from paceline.tracking.profiling import profiling
@@ -283,8 +284,8 @@ class Accelerator(Saving, Tracking):
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Under context parallelism a sample comes once for each part of its sequence."""
         engine = self._engine
-        gathered = operations.gather_samples(engine.team, engine.loops, input_data, use_gather_object)
-        is_in_parts = engine.layout.context.size > 1 and operations.has_only_tensors(gathered)
+        gathered = joining.gather_samples(engine.team, engine.loops, input_data, use_gather_object)
+        is_in_parts = engine.layout.context.size > 1 and joining.has_only_tensors(gathered)
         return operations.gather_among(engine.layout.context, gathered) if is_in_parts else gathered
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:

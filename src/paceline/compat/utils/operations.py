@@ -6,16 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.compat.utils.dataclasses import TensorInformation
 from paceline.config import kinds
 from paceline.config.errors import InvalidValueError, PacelineError
-from paceline.data import gathering
 from paceline.data.loops import Loops
-from paceline.data.merging import ByRank, like_the_first, merge
+from paceline.data.turns import joining
 from paceline.runtime import collectives
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
@@ -146,40 +144,12 @@ def gather(tensor: Any) -> Any:
 
 
 def gather_among(team: Team, tensor: Any) -> Any:
-    if team.size == 1:
-        return tensor
-    fields, rebuild = _as_fields(tensor)
-    parts = exchange_values(team, "gather", lambda: fields)
-    return rebuild(merge(parts, team.rank, _by_rank(team)))
+    return joining.gather_tensors(team, _loops() if team is _world() else None, tensor)
 
 
 def gather_object(object: Any) -> Any:
     """The items of every process's list, in one. Anything else gives one item for each process."""
-    if _world().size == 1:
-        return object
-    parts = exchange_values(_world(), "gather_object", lambda: list(object) if _has_items(object) else [object])
-    spans = _by_rank(_world()).spans(list(map(len, parts)), None)
-    return [item for rank, start, stop in spans for item in parts[rank][start:stop]]
-
-
-def _by_rank(team: Team) -> ByRank:
-    from paceline.compat.state import PartialState
-
-    order = ByRank([True] * team.size, None)
-    return like_the_first(order, PartialState()._loops) if team is _world() else order
-
-
-def gather_samples(team: Team, loops: Loops, value: Any, as_objects: bool) -> Any:
-    """`gather_for_metrics`."""
-    if team.size == 1:
-        return value
-    if has_only_tensors(value) and not as_objects:
-        fields, rebuild = _as_fields(value)
-        return rebuild(gathering.gather_for_metrics(team, loops, fields, may_be_any=True))
-    if isinstance(value, list) or (as_objects and _has_items(value) and not isinstance(value, Mapping)):
-        column = np.fromiter(value, object, len(value))  # so that its items count as samples, whatever they hold
-        return list(gathering.gather_for_metrics(team, loops, column, may_be_any=True))
-    return gathering.gather_for_metrics(team, loops, value, may_be_any=True)
+    return joining.gather_objects(_world(), _loops(), object)
 
 
 def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
@@ -231,19 +201,7 @@ def _world() -> Team:
     return PartialState()._world
 
 
-def has_only_tensors(value: Any) -> bool:
-    return set(map(is_torch_tensor, nested.leaves(value))) == {True}
+def _loops() -> Loops:
+    from paceline.compat.state import PartialState
 
-
-def _has_items(value: Any) -> bool:
-    return isinstance(value, list | tuple | set | range) or bool(getattr(value, "ndim", 0))
-
-
-def _as_fields(value: Any) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:
-    """Every list is then one of fields, and none is taken for one of samples."""
-
-    def rebuild(fields: dict[int, Any]) -> Any:
-        remaining = iter(fields.values())
-        return nested.map_leaves(lambda _: next(remaining), value)
-
-    return dict(enumerate(nested.leaves(value))), rebuild
+    return PartialState()._loops
