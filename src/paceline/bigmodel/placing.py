@@ -116,7 +116,10 @@ class Placer:
                 # The parts of a quantised weight keep dtypes of their own.
                 settle = partial(self._settle, name, weight, None if quantising.is_quantised(value) else dtype)
                 value = quantising.map_plain(settle, value)
-                on_host.append((weight, value)) if self.streams and weight.place in ON_HOST else weight.assign(value)
+                if self.streams and weight.place in ON_HOST:
+                    on_host.append((weight, value))
+                else:
+                    weight.assign(value)
                 if value is not source and size >= _WORTH_RETURNING:
                     return_freed_memory()
                 advance(size)

@@ -74,7 +74,10 @@ def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: 
     if not (state.is_local_main_process if save_on_each_node else state.is_main_process):
         return
     if hasattr(f, "write"):
-        f.writelines(weights.file_pieces(*export.tied_once(obj))) if safe_serialization else torch.save(obj, f)
+        if safe_serialization:
+            f.writelines(weights.file_pieces(*export.tied_once(obj)))
+        else:
+            torch.save(obj, f)
         return
     path = Path(f).resolve()
     folder, staged = LocalFolder(path.parent), f".paceline-new-{path.name}"
