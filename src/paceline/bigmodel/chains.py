@@ -41,7 +41,11 @@ class OffloadHandle:
 def cpu_offload_with_hook(
     model: nn.Module, execution_device: Any = None, prev_module_hook: OffloadHandle | None = None
 ) -> tuple[nn.Module, OffloadHandle]:
-    """The model goes to the device when it is called, and stays until the next in its chain is, or `offload()`."""
+    """Keep a whole model on the CPU until it is called. Returns the model and a handle.
+
+    It leaves the device on the handle's `offload()`, or when a model with that handle as `prev_module_hook` is called.
+    After the handle's `remove()`, a call no longer moves it.
+    """
     require_model(model)
     if not isinstance(prev_module_hook, OffloadHandle | None):
         raise PacelineError(
