@@ -55,7 +55,7 @@ def infer_auto_device_map(
     layers = as_layers(model, set(_kept_whole(model, no_split_module_classes)), size_of, stays)
     chosen = planning.plan(layers, budgets, strategy, fallback_allocation)
     for layer in layers if verbose else ():
-        print(f"{layer.path}: {kinds.show_bytes(sum(layer.tensors.values()))} on {chosen[layer.path]}")
+        print(f"{layer.path}: {kinds.show_bytes(layer.size)} on {chosen[layer.path]}")
     device_map = DeviceMap(planning.shorten(chosen) if clean_result else chosen)
     device_map.host_budget, device_map.main_device = budgets.get("cpu", 0), planning.computing_devices(budgets)[0]
     return device_map
@@ -78,8 +78,7 @@ def read_device_map(model: nn.Module, device_map: Any) -> dict[str, Device]:
     """Checked to cover the model."""
     if not isinstance(device_map, Mapping):
         raise PacelineError(f"device_map is {device_map!r}, but must map the paths of modules to devices.")
-    tensors = [name for name, _ in every_tensor(model)]
-    known = {*tensors, *(name for name, _ in model.named_modules(remove_duplicate=False))}
+    known = paths_in(model)
     for path in (each for each in device_map if each not in known):
         raise PacelineError(f"device_map names {path!r}, which is not in the model.{suggest(str(path), known)}")
     if lacking := [name for name in model.state_dict() if name in known and not device_map.keys() & lineage(name)]:
@@ -94,6 +93,11 @@ def device_of(path: str, device_map: Mapping[str, Device]) -> Device | None:
 def every_tensor(module: nn.Module, prefix: str = "", recurse: bool = True) -> list[tuple[str, Tensor]]:
     """Parameters and buffers, under each of their names."""
     return [*module.named_parameters(prefix, recurse, False), *module.named_buffers(prefix, recurse, False)]
+
+
+def paths_in(model: nn.Module) -> set[str]:
+    """All that a device map may name."""
+    return {name for name, _ in (*every_tensor(model), *model.named_modules(remove_duplicate=False))}
 
 
 def staying(model: nn.Module, offload_buffers: bool) -> set[str]:
