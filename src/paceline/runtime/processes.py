@@ -9,6 +9,12 @@ from paceline.runtime.world import World
 
 
 class Processes:
+    process_index: int
+    """This process's place in the job, from 0."""
+    local_process_index: int
+    """Its place among the processes of its machine, from 0."""
+    num_processes: int
+    """How many processes the job has, on all machines together."""
     _world: World
     _is_triggered = False
 
@@ -19,14 +25,17 @@ class Processes:
 
     @property
     def is_main_process(self) -> bool:
+        """Whether this is process 0 of the job."""
         return self.process_index == 0
 
     @property
     def is_local_main_process(self) -> bool:
+        """Whether this is the first process of its machine."""
         return self.local_process_index == 0
 
     @property
     def is_last_process(self) -> bool:
+        """Whether this process has the highest `process_index`."""
         return self.process_index == self.num_processes - 1
 
     def print(self, *args: Any, **kwargs: Any) -> None:
@@ -35,6 +44,7 @@ class Processes:
             builtins.print(*args, **kwargs)
 
     def wait_for_everyone(self) -> None:
+        """Wait until every process has made this call."""
         self._world.exchange("wait_for_everyone", None)
 
     def main_process_first(self) -> AbstractContextManager[None]:
@@ -42,6 +52,7 @@ class Processes:
         return self._first(self.is_main_process)
 
     def local_main_process_first(self) -> AbstractContextManager[None]:
+        """The first process of each machine runs the block before the others do."""
         return self._first(self.is_local_main_process)
 
     def set_trigger(self) -> None:
@@ -49,6 +60,7 @@ class Processes:
         self._is_triggered = True
 
     def check_trigger(self) -> bool:
+        """Whether any process has called `set_trigger` since the last check. All must make this call."""
         triggered, self._is_triggered = self._is_triggered, False
         return any(self._world.exchange("check_trigger", triggered))
 
