@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from paceline.config.signals import STOP_SIGNALS
 from paceline.launch import family, preloading, worker
 from paceline.launch.child import Child
+from paceline.launch.memory_kills import MemoryKills
 from paceline.launch.output import Output
 from paceline.launch.program import Program
 from paceline.runtime.links import Link, Message
@@ -63,7 +64,7 @@ class Keeper:
         self._by_pid = {child.pid: child for child in children}
         self._by_link = {child.link: child for child in children}
         self._inbox: SimpleQueue[tuple[Link | None, Message]] = SimpleQueue()
-        self._memory_kills = family.MemoryKills()
+        self._memory_kills = MemoryKills()
         self._kill_at = math.inf
         self._asked_at = self._dumped_at = math.inf
         self._stall_seconds, self._timeout = plan["stall_seconds"], plan["timeout"]
