@@ -110,25 +110,27 @@ class Coordinator:
             self._hear_next()
             running.keep_time()
         self._running = None
-        outcome = _outcome(running)
-        leavers = [member for member in running.members if member.signal]
+        outcome, leavers = _outcome(running), running.leavers
         if running.members[0] in leavers:
             return outcome
         for member in leavers:
             self._dismiss(member, outcome)
-        left = len(self._roster.members)
         if leavers and not outcome.status:  # they have saved, but the work is not done
             outcome = Outcome(128 + signal.SIGTERM, f"paceline: the launcher on {leavers[0].host} was told to stop.")
-        if (running.is_growing or running.lost or leavers) and self._roster.fewest <= left and self._roster.is_elastic:
-            plan = f"starting again on {left} machine{'s' * (left > 1)}"
-        elif outcome.status and self._restarts_left and all(each.signal != signal.SIGINT for each in leavers):
-            self._restarts_left -= 1
-            plan = f"restart {self._options.max_restarts - self._restarts_left} of {self._options.max_restarts}"
-        else:
+        if (plan := self._plan_restart(running, outcome)) is None:
             return outcome
-        is_as_asked = running.is_growing and not (running.lost or running.attempt.has_cause)
-        for member in running.members:
-            member.link.send("again", report=f"{'' if is_as_asked else outcome.report}\npaceline: {plan}.".lstrip())
+        report = "" if running.has_only_made_room else outcome.report
+        running.tell_all("again", report=f"{report}\npaceline: {plan}.".lstrip())
+        return None
+
+    def _plan_restart(self, ended: Supervision, outcome: Outcome) -> str | None:
+        """How the job goes on, if it does. An elastic job's change of machines uses up none of `max_restarts`."""
+        left, most = len(self._roster.members), self._options.max_restarts
+        if ended.changes_machines and self._roster.is_elastic and left >= self._roster.fewest:
+            return f"starting again on {left} machine{'s' * (left > 1)}"
+        if outcome.status and self._restarts_left and not ended.interrupted:
+            self._restarts_left -= 1
+            return f"restart {most - self._restarts_left} of {most}"
         return None
 
     def _dismiss(self, member: Member, outcome: Outcome) -> None:
@@ -201,8 +203,8 @@ class Coordinator:
 
 def _outcome(running: Supervision) -> Outcome:
     attempt, failures = running.attempt, running.attempt.failures()
-    if interrupted := [member.host for member in running.members if member.signal == signal.SIGINT]:
-        where = [f"paceline: the launcher on {interrupted[0]} was interrupted."] * (len(running.members) > 1)
+    if interrupted := running.interrupted:
+        where = [f"paceline: the launcher on {interrupted[0].host} was interrupted."] * (len(running.members) > 1)
         return Outcome(128 + signal.SIGINT, "\n".join([attempt.report_interruption(), *where]).strip())
     if running.lost:
         lines = [attempt.report()] if attempt.has_cause else []

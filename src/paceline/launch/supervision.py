@@ -40,6 +40,24 @@ class Supervision:
     def lost(self) -> list[Member]:
         return [member for member in self.members if member.loss and not member.is_done]
 
+    @property
+    def leavers(self) -> list[Member]:
+        return [member for member in self.members if member.signal]
+
+    @property
+    def interrupted(self) -> list[Member]:
+        return [member for member in self.members if member.signal == signal.SIGINT]
+
+    @property
+    def changes_machines(self) -> bool:
+        """Whether one has come, was lost, or was told to leave."""
+        return bool(self.is_growing or self.lost or self.leavers)
+
+    @property
+    def has_only_made_room(self) -> bool:
+        """Whether it was stopped for a newcomer, and nothing went wrong besides."""
+        return self.is_growing and not (self.lost or self.attempt.has_cause)
+
     def hear(self, member: Member, message: Message) -> None:
         match message:
             case {"kind": "ended" | "exited" as kind, "status": status}:
@@ -91,12 +109,7 @@ class Supervision:
 
     def make_room(self, grace_period: float) -> bool:
         """Ask the processes to save and end, so that they can start again with one more machine."""
-        if (
-            self.attempt.endings
-            or self.attempt.is_stopping
-            or self.is_growing
-            or any(member.signal for member in self.members)
-        ):
+        if self.attempt.endings or self.attempt.is_stopping or self.is_growing or self.leavers:
             return False
         self.attempt.expects_sigterm = True
         self.tell_all("terminate")
