@@ -9,6 +9,7 @@ from typing import Any
 from paceline.cli import flags
 from paceline.config import kinds, settings
 from paceline.config.errors import PacelineError
+from paceline.config.settings import kind_of
 
 _DEFAULTS = {"num_machines": 1, "cpu": False, "mixed_precision": "no"}
 
@@ -25,7 +26,9 @@ def run(options: argparse.Namespace) -> int:
     path = files.named_path(options.config_file) or files.own_path()
     chosen = {}
     if options.mixed_precision is not None:
-        chosen["mixed_precision"] = _kind("mixed_precision").read(options.mixed_precision, "The flag --mixed_precision")
+        chosen["mixed_precision"] = kind_of("mixed_precision").read(
+            options.mixed_precision, "The flag --mixed_precision"
+        )
     if path.exists() and (options.mode or not _ask(f"Replace {path}?", kinds.SWITCH, False)):
         raise PacelineError(f"{path} exists, and is left as it is. Remove it, or name another with --config_file.")
     _write(path, _DEFAULTS | chosen if options.mode else _interview(chosen))
@@ -37,7 +40,7 @@ def _interview(chosen: dict[str, Any]) -> dict[str, Any]:
     answers: dict[str, Any] = {}
 
     def ask(name: str, question: str, default: Any) -> Any:
-        answers[name] = chosen[name] if name in chosen else _ask(question, _kind(name), default)
+        answers[name] = chosen[name] if name in chosen else _ask(question, kind_of(name), default)
         return answers[name]
 
     fewest, most = ask("num_machines", "How many machines? For a number that may change, a range such as 2:4.", (1, 1))
@@ -48,11 +51,6 @@ def _interview(chosen: dict[str, Any]) -> dict[str, Any]:
     ask("processes_per_machine", "Processes on each machine?" + ("" if cpu else " None means one for each GPU."), None)
     ask("mixed_precision", "Mixed precision: no, bf16 or fp16?", "no")
     return {name: answer for name, answer in answers.items() if answer is not None}
-
-
-def _kind(name: str) -> kinds.Kind:
-    kind: kinds.Kind = settings.EVERY_SETTING[name].metadata["kind"]
-    return kind
 
 
 def _ask(question: str, kind: kinds.Kind, default: Any) -> Any:

@@ -74,7 +74,7 @@ def _settings(config_file: str | None) -> Iterator[tuple[str, Any]]:
     yield "Config file", choices.file.name if choices.file else "none"
     for group in (choices.options, choices.config):
         for name, source in group.sources.items():
-            is_private = settings.EVERY_SETTING[name].metadata["kind"] in _PRIVATE_KINDS
+            is_private = settings.kind_of(name) in _PRIVATE_KINDS
             place = source.removeprefix("The ").replace(f" of {choices.file}", "")
             yield name, f"{'set' if is_private else settings.show(getattr(group, name))} ({place})"
 

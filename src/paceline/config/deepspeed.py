@@ -11,7 +11,7 @@ from typing import Any
 
 from paceline.config import files
 from paceline.config.errors import PacelineError, suggest
-from paceline.config.settings import SETTINGS, Config
+from paceline.config.settings import Config, kind_of
 
 AUTO = "auto"
 _DETAILS = ("offload_optimizer_device", "offload_param_device", "gradient_clipping")
@@ -68,7 +68,7 @@ def adopt(config: Config, given: object) -> tuple[Config, dict[str, Any]]:
     )
     for name, (value, place) in _settings_in(content, config).items():
         source = f"The key {place} in {where}"
-        value = SETTINGS[name].metadata["kind"].read(value, source)
+        value = kind_of(name).read(value, source)
         if name in config.sources and value != getattr(config, name):
             raise PacelineError(
                 f"{source} sets {name} to {value!r}. {config.sources[name]} sets it to {getattr(config, name)!r}. "

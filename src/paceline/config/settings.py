@@ -127,6 +127,11 @@ SETTINGS = table(Config)
 EVERY_SETTING = table(Launch) | SETTINGS
 
 
+def kind_of(name: str) -> Kind:
+    kind: Kind = EVERY_SETTING[name].metadata["kind"]
+    return kind
+
+
 def decide(settings: type[S], *layers: Layer) -> S:
     """Give each setting its value from the last layer that has one. A bad value is refused in any layer."""
     values, sources = {}, {}
