@@ -35,5 +35,5 @@ def show_moment(epoch_seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(epoch_seconds))
 
 
-def counted(number: float, one: str, many: str | None = None) -> str:
-    return f"{number:,.0f} {one if number == 1 else many or one + 's'}"
+def counted(number: float, one: str) -> str:
+    return f"{number:,.0f} {one if number == 1 else one + 's'}"
