@@ -64,13 +64,15 @@ class Queue:
     def __init__(self, channel: Channel) -> None:
         self.on_failure: Callable[[], None] = lambda: None
         self._channel, self._own = channel, threading.local()
-        self._thread = futures.ThreadPoolExecutor(1, "paceline-shm", setattr, (self._own, "is_running", True))
+        self._thread = futures.ThreadPoolExecutor(
+            1, "paceline-shm", initializer=setattr, initargs=(self._own, "is_running", True)
+        )
         self._has_started = False
 
     def run(self, collective: Callable[..., T], *arguments: Any) -> T:
         if self._has_started and not self._is_in_callback():
             with suppress(RuntimeError):  # at exit the thread has been joined
-                self._thread.submit(int).result()
+                self._thread.submit(int).result()  # an empty task, which ends after all that were started
             self._has_started = False
         with clock.communication:
             return self._run(collective, arguments)
@@ -86,6 +88,7 @@ class Queue:
         self._thread.shutdown()
 
     def _is_in_callback(self) -> bool:
+        """Whether this is the queue's own thread, which also runs the callbacks of futures."""
         return hasattr(self._own, "is_running")
 
     def _run(self, collective: Callable[..., T], arguments: tuple[Any, ...]) -> T:
