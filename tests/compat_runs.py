@@ -37,6 +37,8 @@ def train(folder, save_at=None, resume_at=None, kind="plain", window=1, seed=0, 
     utils.set_seed(seed, device_specific=not on_main_alone)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     loader = DataLoader(Augmented(dtype), 2, shuffle=True)
+    if kind == "persistent":
+        loader = DataLoader(regression_data(20), 2, shuffle=True, num_workers=1, persistent_workers=True)
     if kind == "stream":
         loader = DataLoader(Stream(lambda: [regression_data(20)[at] for at in torch.randperm(20)]), 2)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.99)

@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager, nullcontext
 
 import psutil
+import pytest
 import torch
 from one_gpu import as_a_machine_of_its_own
 from torch import nn
@@ -149,6 +150,9 @@ def write_script(folder, text, name="script.py"):
 
 
 PACELINE = [sys.executable, "-m", "paceline"]
+
+
+reads_stdout = pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch's gloo prints on standard output")
 
 
 def launch(*arguments, **options):

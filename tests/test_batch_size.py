@@ -8,7 +8,7 @@ from support import Plain, assert_all_close, assert_refused, fit, network, on, r
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import Accelerator, PacelineError, find_executable_batch_size
+from paceline import Accelerator, PacelineError, Parallelism, find_executable_batch_size
 from paceline.testing import run
 
 
@@ -86,3 +86,27 @@ def test_no_size_fits_and_other_errors_pass_through():
         run(find_executable_batch_size(lambda size: size / 0), 1)
     with pytest.raises(PacelineError, match="before there was an Accelerator"):
         run(find_executable_batch_size(exhaust), 2)
+
+
+def test_a_parameter_that_only_the_new_optimizer_has_is_summed():
+    def train_with_a_scale(accelerator, batch):
+        model, scale = network(), nn.Parameter(torch.ones((), dtype=torch.float64))
+        optimizer = torch.optim.SGD([*model.parameters(), scale], 0.05)
+        loader = DataLoader(regression_data(16), batch)
+        fit(accelerator, model, loader, lambda model, x, y: squared_error(model, scale * x, y), optimizer)
+        return exhaust() if batch > 8 else scale.detach()
+
+    def script(accelerator):
+        return find_executable_batch_size(lambda batch: train_with_a_scale(accelerator, batch), 9)()
+
+    assert_all_close(on(2, script), train_with_a_scale(Plain(), 8))
+
+
+def test_a_sharded_model_that_outlives_an_attempt_keeps_its_guards():
+    def script(accelerator):
+        model = accelerator.prepare(network())
+        find_executable_batch_size(lambda batch: batch > 8 and exhaust(), 9)()
+        model[0].weight.register_hook(torch.neg)
+        accelerator.backward(squared_error(model, *regression_data(2).tensors))
+
+    assert_refused(2, script, "has a hook", parallelism=Parallelism(shard=2))

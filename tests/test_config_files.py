@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PACELINE, launch, write_script
+from support import PACELINE, launch, reads_stdout, write_script
 
 from paceline import PacelineError
 from paceline.config import spellings
@@ -176,6 +176,7 @@ def dry_run(*flags):
     return {name: (value, source) for name, value, source in (re.split("  +", line) for line in lines)}
 
 
+@reads_stdout
 def test_accelerates_usual_file_and_the_source_of_each_setting(home, monkeypatch):
     path = home / ".cache/huggingface/accelerate/default_config.yaml"
     path.parent.mkdir(parents=True)
@@ -234,6 +235,7 @@ def test_env_has_no_secrets(home):
     assert all(line in report for line in ("- torch: 2.", "- NCCL_DEBUG: INFO\n", "- tee: 2 (key tee on line 4)\n"))
 
 
+@reads_stdout
 def test_the_test_command_passes_and_can_fail(tmp_path):
     job = paceline("test", "--mixed_precision", "bf16", check=True)
     assert re.fullmatch(

@@ -255,6 +255,15 @@ def test_background_failure_surfaces_at_the_next_save_which_is_still_made(tmp_pa
     assert on(2, script) == [2, 2]
 
 
+def test_background_failure_is_not_hidden_by_a_bad_path():
+    def script(accelerator):
+        Marked(accelerator).save(1, __file__, blocking=False)
+        with pytest.raises(PacelineError, match="background save failed"):
+            accelerator.save_state("")
+
+    on(2, script)
+
+
 def test_background_failure_that_one_process_has_seen_is_not_raised_again(tmp_path):
     def script(accelerator):
         run = Marked(accelerator)

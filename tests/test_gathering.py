@@ -1,6 +1,7 @@
 """Results come back as one process would have had them."""
 
 import itertools
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -211,3 +212,31 @@ def test_split_between_processes_and_back(count, padded):
     sizes, answers = zip(*on(3, script), strict=True)
     assert list(answers) == [[f"P{id}" for id in range(count)]] * 3
     assert sum(sizes) == (-(-count // 3) * 3 if padded else count)
+
+
+class Wrapper(MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+def test_a_mapping_that_wraps_a_dict_is_left_as_it_was():
+    def script(accelerator):
+        with accelerator.split_between_processes(whole := Wrapper(ids=torch.arange(4))) as own:
+            return len(own["ids"]), len(whole["ids"])
+
+    assert on(2, script) == [(2, 4)] * 2

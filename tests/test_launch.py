@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from support import PACELINE, finish, free_port, launch, launching, write_script
+from support import PACELINE, finish, free_port, launch, launching, reads_stdout, write_script
 
 from paceline.runtime.cores import usable_core_count
 
@@ -26,6 +26,7 @@ REPORT = """
 """
 
 
+@reads_stdout
 def test_launch_starts_one_job_on_loopback_and_says_so(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     arguments = ["-n", "5", "--cpu", "a b", "${local_rank}", "$$HOME", "$(date);", "é", ""]
@@ -35,6 +36,7 @@ def test_launch_starts_one_job_on_loopback_and_says_so(tmp_path, monkeypatch):
     assert job.returncode == 0
 
 
+@reads_stdout
 def test_plain_python(tmp_path):
     job = subprocess.run([sys.executable, write_script(tmp_path, REPORT)], capture_output=True, text=True, check=True)
     assert json.loads(job.stdout)[0] == [0]
@@ -51,6 +53,7 @@ def test_a_loop_may_be_open_at_exit(tmp_path):
     assert subprocess.run([sys.executable, write_script(tmp_path, text)], capture_output=True).stderr == b""
 
 
+@reads_stdout
 def test_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     job = subprocess.run([*torchrun, write_script(tmp_path, REPORT)], capture_output=True, text=True, check=True)
@@ -58,6 +61,7 @@ def test_torchrun(tmp_path):
     assert "2 processes on cpu over shm" in job.stderr
 
 
+@reads_stdout
 def test_two_jobs_at_once(tmp_path):
     command = [*PACELINE, "launch", "-n", "2", write_script(tmp_path, REPORT)]
     jobs = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
@@ -187,11 +191,13 @@ RPC = """
 
 
 @pytest.mark.parametrize("start", ["--fork", "--no-fork"])
+@reads_stdout
 def test_rpc(tmp_path, start):
     job = launch("-n", 2, start, write_script(tmp_path, RPC))
     assert (job.returncode, job.stdout) == (0, "[7.0, 7.0]\n2\n"), job.stderr
 
 
+@reads_stdout
 def test_script_with_plain_torch_distributed_starts_afresh_after_a_restart(tmp_path):
     text = """
         import os

@@ -1,5 +1,7 @@
 """`LocalSGD`, against copies of a model that one process steps in turn."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from support import Plain, assert_all_close, assert_refused, fit, network, on, regression_data, squared_error
@@ -70,3 +72,14 @@ def test_a_checkpoint_holds_the_average_and_usual_training_can_follow(tmp_path):
 
 def test_fp16_is_refused():
     assert_refused(2, lambda accelerator: train(accelerator, 2, 4), "cannot be combined", mixed_precision="fp16")
+
+
+def test_training_on_after_an_error_is_told_that_the_copies_differ():
+    def script(accelerator):
+        model, loader = accelerator.prepare(network()), DataLoader(regression_data(8), 4)
+        with suppress(KeyError), LocalSGD(accelerator, model, 100):
+            fit(accelerator, model, loader)
+            raise KeyError
+        fit(accelerator, model, loader, epochs=1)
+
+    assert_refused(2, script, "the values of parameter")

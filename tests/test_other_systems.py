@@ -18,11 +18,14 @@ SCRIPT = """
     import paceline.compat
     from big import TOKENS, Net, empty
     from paceline import Accelerator, disk_offload, load_checkpoint_and_dispatch
+    from paceline.config.system import IS_WINDOWS
     from support import Plain, assert_all_close, fit, network, regression_data
 
     def train(accelerator):
         return fit(accelerator, network(), torch.utils.data.DataLoader(regression_data(13), 4, shuffle=True))
 
+    if IS_WINDOWS:
+        del torch.distributed.HashStore
     accelerator = Accelerator(project_dir=sys.argv[1])
     assert_all_close([train(accelerator)], train(Plain()))
     assert not accelerator.should_stop
@@ -52,7 +55,12 @@ def pretending(name, *command):
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "starter", "transport"),
-    [("macOS", LAUNCH, "gloo"), ("Windows", TORCHRUN, "gloo"), ("musl on Arm", LAUNCH, "shm")],
+    [
+        ("macOS", LAUNCH, "gloo"),
+        ("Windows", TORCHRUN, "gloo"),
+        ("Windows", [sys.executable], "gloo"),
+        ("musl on Arm", LAUNCH, "shm"),
+    ],
 )
 def test_training_checkpoints_and_offloading(tmp_path, name, starter, transport):
     job = pretending(name, *starter, write_script(tmp_path, SCRIPT), tmp_path)

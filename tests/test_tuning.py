@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import Plain, assert_all_close, fit, launch, network, on, regression_data, write_script
+from support import Plain, assert_all_close, fit, launch, network, on, reads_stdout, regression_data, write_script
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.utils.checkpoint import checkpoint
@@ -196,6 +196,7 @@ def test_processes_get_cores_of_their_own_unless_another_job_has_them():
         assert on(2, script) == [(given, len(given))] * 2
 
 
+@reads_stdout
 def test_launcher_flag_turns_tuning_off(tmp_path):
     script = write_script(tmp_path, "from paceline import Accelerator; print(Accelerator().config.tune)")
     assert launch("--no-tune", script).stdout == "False\n"

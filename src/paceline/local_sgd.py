@@ -31,6 +31,9 @@ class LocalSGD:
         if self._is_enabled and kind is None:  # after an error the others may be anywhere
             self._engine.reunite()
             self._engine.set_local(False)
+        elif self._is_enabled:  # a script that trains on is told that the copies differ
+            self._engine.switch_to_local(False)
+            self._engine.audit.check_soon()
 
     def step(self) -> None:
         """Call it after each batch."""

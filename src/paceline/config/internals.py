@@ -215,9 +215,12 @@ def storage_identity(tensor: Tensor) -> int:
 
 def forget_mesh(mesh: Any) -> None:
     """DTensor's caches would give a later job in this process the groups of a closed one, or keep their threads."""
-    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+    from torch.distributed.tensor import DTensor, debug
 
-    _clear_sharding_prop_cache()
+    if clear := getattr(debug, "_clear_sharding_prop_cache", None):
+        clear()
+    else:  # in torch 2.9
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     vars(mesh).get("_pg_registry", {}).clear()
 
 

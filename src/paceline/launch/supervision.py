@@ -136,7 +136,7 @@ class Supervision:
         seen = (network.plain(member.link.socket.getsockname()[0]) for member in self.members[1:])
         address = next((each for each in seen if not network.is_loopback(each)), None)
         for rank, (member, first_rank) in enumerate(zip(self.members, starts, strict=False)):
-            member.is_ready = member.is_done = False
+            member.is_ready = member.is_done = member.is_warned = False
             member.link.send(
                 "start",
                 number=number,

@@ -27,6 +27,9 @@ class Audit:
         self._ticks = 0
         self.is_on = self.is_fatal = True
 
+    def check_soon(self) -> None:
+        self._ticks = 0
+
     def tick(self) -> None:
         self._ticks += 1
         if is_due(self._ticks):

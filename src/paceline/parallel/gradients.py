@@ -6,12 +6,14 @@ and otherwise it is the same on every process. Any set of parameters may be used
 A sharded parameter is never local: FSDP sums its gradient during backward, and each process keeps a part of the sum.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same
@@ -24,6 +26,8 @@ from paceline.runtime.team import Team
 from paceline.tensors import nested
 from paceline.tensors.mapped import is_left_alone
 from paceline.tensors.sharded import is_sharded
+
+_CHECKS = "_paceline_checks"
 
 Compressor = Callable[[Team, Mapping[int, Tensor]], set[int]]
 """Sums some of the gradients in its own way, and returns their numbers."""
@@ -46,8 +50,8 @@ class Gradients:
         """One process compresses too, so that it gets the result of several."""
         self.parameters: list[Tensor] = []
         self.sharded: set[int] = set()
-        self.checks: list[Callable[[], None]] = []
-        """What must hold after each backward through FSDP."""
+        self.checks: dict[nn.Module, list[Callable[[], None]]] = defaultdict(list)
+        """What must hold of each sharded model after a backward."""
         self.listener = Listener()
         self.team = team
         self._numbers: dict[int, int] = {}
@@ -122,10 +126,17 @@ class Gradients:
         """Whether this process's `.grad` belongs in the sum. One that all have is counted on the main process."""
         return self.averages or number in self._local or number in self.sharded or self.team.rank == 0
 
-    def restore(self, parameters: list[Tensor | None]) -> None:
+    def leave_checks_with(self, models: list[nn.Module]) -> None:
+        """Until `restore`, so that they keep no model alive."""
+        for model in filter(self.checks.__contains__, models):
+            vars(model)[_CHECKS] = self.checks[model]
+        self.checks.clear()
+
+    def restore(self, parameters: list[Tensor | None], models: list[nn.Module]) -> None:
         """Fill the emptied list again. Those that are not gone keep their numbers."""
         self.parameters += (torch.empty(0) if each is None else each for each in parameters)
         self._numbers = {id(each): number for number, each in enumerate(self.parameters)}
+        self.checks |= {model: vars(model).pop(_CHECKS) for model in models if _CHECKS in vars(model)}
 
     @contextmanager
     def apart(self) -> Iterator[dict[int, Tensor]]:
@@ -270,7 +281,7 @@ class Gradients:
             raise
         finally:
             self.listener.on_gradient = before
-        for check in self.checks:
+        for check in chain.from_iterable(self.checks.values()):
             check()
 
 

@@ -3,14 +3,17 @@
 import secrets
 import socket
 import time
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import cache
+from tempfile import TemporaryDirectory
 
 import torch.distributed as dist
 
 from paceline.config import environment
 from paceline.config.errors import PacelineError, PeerLostError, name_processes
 from paceline.config.placement import LOOPBACK, Placement, main_address, main_port
+from paceline.config.system import IS_WINDOWS
 from paceline.runtime import network
 
 _POLL_SECONDS = 0.005
@@ -22,6 +25,12 @@ def serve(listener: socket.socket) -> dist.TCPStore:
     address, port = listener.getsockname()[:2]
     host = LOOPBACK if address in ("0.0.0.0", "::") else address
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def for_one(cleanup: ExitStack) -> dist.Store:
+    if not IS_WINDOWS:  # where torch has no store in memory
+        return dist.HashStore()
+    return dist.FileStore(f"{cleanup.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))}/store")
 
 
 def connect(placement: Placement, timeout: timedelta) -> tuple[dist.Store, dict[str, str]]:

@@ -159,7 +159,9 @@ class World(Team):
         return self._cpu_backend if device.type == "cpu" else dist.get_default_backend_for_device(device)
 
     def _start_default_group(self, device: torch.device) -> None:
-        keys, variables = (dist.HashStore(), {}) if self.size == 1 else store.connect(self.placement, self._timeout)
+        keys, variables = (
+            (store.for_one(self.cleanup), {}) if self.size == 1 else store.connect(self.placement, self._timeout)
+        )
         self.cleanup.enter_context(environment.patched(variables))
         name = self._backend(device)
         dist.init_process_group(

@@ -93,6 +93,8 @@ class SharedMemoryGroup(ChannelGroup):
         self._announce(f"all_to_all of {input.dtype} rows of {tuple(input.shape[1:])}", [], opts)
         return self._gloo.alltoall_base(output, input, output_sizes, input_sizes, opts)
 
+    alltoall_base = all_to_all_single  # before torch 2.13
+
     def _announce(self, name: str, tensors: Sequence[Tensor], opts: Any) -> None:
         like = (tensors[0].dtype, *(tensor.shape for tensor in tensors)) if tensors else ()
         self._start(opts, [], self.channel.meet, describe(name, *like))

@@ -62,8 +62,8 @@ class Checkpoints:
         clock.counts["saves"] += 1
         world, background = self._world, background_of(self._world)
         earlier_failure = background.settle(world, "save_state")
-        target = self._agreed_target("save_state", path, f"blocking={bool(blocking)}")
         try:
+            target = self._agreed_target("save_state", path, f"blocking={bool(blocking)}")
             draft = make_draft(world, *self._run.collect())
             if blocking:
                 synchronize(draft.tensors.values())  # the writing threads are on other streams than the script

@@ -34,6 +34,9 @@ def rebuild(like: Any, items: Mapping[Any, Any]) -> Any:
     if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
         return type(like)(items)  # type: ignore[call-arg]
     result = copy.copy(like)  # keeps attributes that a subclass adds
+    if isinstance(like, Mapping) and not isinstance(like, dict):  # it may wrap a dict, which the copy would share
+        attributes = getattr(result, "__dict__", {})
+        attributes |= {name: copy.copy(each) for name, each in attributes.items() if isinstance(each, dict)}
     assign: Any = operator.setitem if isinstance(like, Mapping) else object.__setattr__  # it may be frozen
     for key, item in items.items():
         assign(result, key, item)

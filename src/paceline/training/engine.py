@@ -81,8 +81,15 @@ class Engine:
             )
         if not self.window.is_closing and self.window.position:
             raise PacelineError("LocalSGD cannot begin or end in the middle of an accumulation window.")
+        self.switch_to_local(is_local)
+
+    def switch_to_local(self, is_local: bool) -> None:
         self.is_local, self.audit.is_on = is_local, not is_local
         self.gradients.clear()  # those left over were weighted for the other way of stepping
+
+    def forget_optimizers(self) -> None:
+        """A new one may have groups of the same sizes."""
+        self._known_sizes, self.leftovers = [], Leftovers()
 
     def abandon_step(self) -> None:
         """Leave the window that a failure has interrupted, wherever in it each process was."""

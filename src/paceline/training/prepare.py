@@ -21,7 +21,6 @@ from paceline.precision.autocast import Precision
 from paceline.runtime.team import Team
 from paceline.training.engine import Engine
 from paceline.training.forward import ForwardContext, PreparedForward
-from paceline.training.leftovers import Leftovers
 from paceline.training.optimizer import Stepper, stepper_of
 from paceline.training.scheduler import PreparedScheduler
 from paceline.training.shards import mark_absent_state, rebind
@@ -98,11 +97,11 @@ class Preparer:
         """Let go of whatever the script no longer has, on any process of `team`. The rest goes on as it was."""
         engine = self._engine
         held: list[list[Any]] = [self.models, engine.optimizers, self.schedulers, engine.gradients.parameters]
+        engine.gradients.leave_checks_with(self.models)
         references = [list(map(weakref.ref, each)) for each in held]
         for each in held:
             each.clear()
-        engine.leftovers = Leftovers()
-        engine.gradients.checks.clear()
+        engine.forget_optimizers()
         gc.collect()
         own = {(kind, at) for kind, weak in enumerate(references) for at, each in enumerate(weak) if each() is None}
         gone = own.union(*team.exchange("letting go of a model", own))
@@ -112,7 +111,7 @@ class Preparer:
         )
         for each, kept in zip(held, others, strict=False):
             each += (alive for alive in kept if alive is not None)
-        engine.gradients.restore(parameters)
+        engine.gradients.restore(parameters, self.models)
         if engine.zero:
             engine.zero.is_released = True
 

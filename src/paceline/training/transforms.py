@@ -140,7 +140,7 @@ class Transforms:
             recomputing.Recomputed(block)
         if self.shards:
             units = sharding.shard(model, found, layout, config, self._gradients.listener)
-            self._gradients.checks += (unit.check_summed for unit in units)
+            self._gradients.checks[model] += (unit.check_summed for unit in units)
         for each in sequences:
             each.attach(model)
         if self.shards or has_plan:
@@ -163,7 +163,7 @@ class Transforms:
         for name, parameter in model.named_parameters() if self.shards else ():
             if sharded.is_sharded(parameter):
                 guards.forbid_direct_use(name, parameter)
-                self._gradients.checks.append(partial(guards.check_no_other_hook, name, parameter))
+                self._gradients.checks[model].append(partial(guards.check_no_other_hook, name, parameter))
         for block in found.values() if self._degrees.context > 1 and self._config.conventions.cuts_sequences else ():
             for parameter in (each for each in block.parameters() if not sharded.is_sharded(each)):
                 tensor.sum_gradient(parameter, self._layout.context)

@@ -170,12 +170,23 @@ class LoaderInTurn(DataLoader[Any]):
         """The batches after the skipped ones. Those of a map-style dataset are not loaded."""
         on_arrival = partial(generators.restore, record["ahead"], None) if record["ahead"] else lambda: None
         if not skipped:
-            is_here = type(self._reader) is DataLoader and not self._reader.num_workers
-            return internals.unlabelled(iter(self._reader)) if is_here else iter(self._reader)
+            return self._start(self._reader)
         for name in arguments_of(self._reader).keys() & {"sampler", "batch_sampler"}:
             sampler = Skipping(getattr(self._reader, name), skipped, on_arrival)
-            return iter(remade(self._reader, persistent_workers=False, **{name: sampler}))
-        return itertools.islice(self._reader, skipped, None)
+            return self._start(remade(self._reader, persistent_workers=False, **{name: sampler}))
+        return itertools.islice(self._start(self._reader), skipped, None)
+
+    def _start(self, reader: DataLoader[Any]) -> Iterator[Any]:
+        """Persistent workers take their seed from the stream once in a run, however often it is resumed."""
+        generator = reader.generator
+        if self._order.has_workers:
+            reader.generator = torch.Generator().manual_seed(generators.torch_mark())
+        try:
+            batches = iter(reader)
+        finally:
+            reader.generator = generator
+        self._order.has_workers = self.persistent_workers
+        return internals.unlabelled(batches) if type(reader) is DataLoader and not reader.num_workers else batches
 
     def _shares(self, skipped: int) -> deque[Share]:
         if isinstance(self.batch_sampler, BatchSamplerShard):
@@ -206,7 +217,7 @@ class LoaderFromMain(LoaderInTurn):
         return 1 if self.split_batches else self._team.size
 
     def _deal(self, skipped: int, record: State, loop: Loop) -> Iterator[Any]:
-        batches = iter(self.base_dataloader if self._team.rank == 0 else ())
+        batches = self._start(self.base_dataloader) if self._team.rank == 0 else iter(())
         planned = dispatching.plan_rounds(batches, self._team.size, self.split_batches, self.drops_last, self.slicer)
         first = list(itertools.islice(planned, skipped, skipped + 1))
         yield None

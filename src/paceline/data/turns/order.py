@@ -25,6 +25,8 @@ class Order:
         """The latest pass, unless it ran to its end."""
         self.loaded: State | None = None
         """The pass that a checkpoint interrupted."""
+        self.has_workers = False
+        """Whether the run has started persistent workers, in this process or before a checkpoint."""
         self._samplers = list(inspection.samplers(loader))
         self._parts = [each for each in (loader.dataset, *self._samplers) if hasattr(each, "set_epoch")]
         self._epochs = [getattr(each, "epoch", None) for each in self._parts]
@@ -100,11 +102,13 @@ class Order:
         return random[1] if random and random[0] != generators.torch_mark() else None
 
     def _now(self, epoch: int) -> State:
-        return {"epoch": epoch, "attributes": self._attributes.changes(), "seeds": self._seeds()}
+        changes = self._attributes.changes()
+        return {"epoch": epoch, "attributes": changes, "seeds": self._seeds(), "has_workers": self.has_workers}
 
     def _restore(self, state: State) -> None:
         self._attributes.restore(state["attributes"])
         self._set_seeds(state["seeds"])
+        self.has_workers = state.get("has_workers", False)
         self.set_epoch(state["epoch"])
 
     def _seeds(self) -> list[int]:
