@@ -163,6 +163,7 @@ class Assigning(optim.Optimizer):
 
 
 @pytest.mark.parametrize("layout", ["shard", "tensor"])
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch is refused other projects' optimizers")
 def test_an_optimizer_may_assign_to_data(layout):
     script = partial(train, kind=Tower, make_optimizer=Assigning)
     assert_all_close(in_layout(layout, script), expected(script))

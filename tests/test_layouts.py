@@ -1,5 +1,6 @@
 """Sharded and tensor-parallel models train as plain PyTorch does."""
 
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -13,7 +14,7 @@ from support import Plain, assert_all_close, fit, ids, on, regression_data, squa
 from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
-from paceline import Parallelism
+from paceline import PacelineError, Parallelism
 from paceline.config import internals
 from paceline.config.parallelism import Degrees, fit_degrees
 from paceline.config.settings import Config
@@ -23,6 +24,9 @@ from paceline.tuning import matmul
 
 EVERY_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)
 SHARD = Parallelism(shard=2)
+
+
+IS_OLD = torch.__version__ < "2.11"
 
 
 class TrustRatio(optim.Optimizer):
@@ -80,7 +84,8 @@ def test_each_process_has_only_its_part_and_the_model_keeps_its_names(layout):
 @pytest.mark.sampled
 def test_optimizers(layout, kind):
     script = partial(train, kind=Tower, make_optimizer=partial(kind, lr=0.01))
-    assert_all_close(in_layout(layout, script), expected(script), 1e-9)
+    with pytest.raises(PacelineError, match="upgrade torch") if kind is TrustRatio and IS_OLD else nullcontext():
+        assert_all_close(in_layout(layout, script), expected(script), 1e-9)
 
 
 @pytest.mark.parametrize("norm_type", [1, torch.inf])

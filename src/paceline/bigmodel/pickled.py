@@ -18,7 +18,7 @@ from paceline.config.errors import PacelineError
 def entries_of(path: Path) -> dict[str, Entry]:
     try:
         can_map = zipfile.is_zipfile(path) and _is_stored_plainly(path)
-        state = torch.load(path, map_location="meta" if can_map else "cpu", weights_only=True)
+        state = internals.load_without_values(path) if can_map else torch.load(path, "cpu", weights_only=True)
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
             raise PacelineError(f"{path} is a pickle that would call {needed[1]}, so it is not loaded.") from None

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -201,10 +202,24 @@ def local_part(tensor: Any) -> Tensor:
     return part
 
 
+def load_without_values(path: Path) -> Any:
+    """What `torch.save` wrote, with tensors that know their `offset_in_file`."""
+    if torch.__version__ >= "2.13":
+        return torch.load(path, map_location="meta", weights_only=True)
+    with torch._subclasses.FakeTensorMode():  # torch 2.9 notes it only for these, which are slower
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
 def offset_in_file(tensor: Tensor) -> int:
-    """Of the storage of a tensor that `torch.load` has put on the meta device."""
+    """Of its storage."""
     offset: Any = tensor.untyped_storage()._checkpoint_offset
     return int(offset)
+
+
+def let_go_of_whole(tensor: Any) -> None:
+    """In torch 2.9 a new `DTensor`'s part is a view, which keeps all of the tensor that it was cut from."""
+    if (part := tensor._local_tensor).untyped_storage().nbytes() > part.nbytes:
+        tensor._local_tensor = part.detach().clone()
 
 
 def storage_identity(tensor: Tensor) -> int:

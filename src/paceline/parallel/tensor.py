@@ -67,6 +67,8 @@ def split(model: nn.Module, plan: Mapping[str, Any], layout: Layout) -> None:
             continue
         with replacing_parameters(module):
             parallelize_module(module, layout.mesh["tensor"], _torch_style(style), src_data_rank=None)
+            for parameter in filter(sharded.is_sharded, module.parameters()):
+                internals.let_go_of_whole(parameter)
         if isinstance(style, str):  # torch returns a view that may not be changed in place, as by ReLU(inplace=True)
             module.register_forward_hook(_as_own_tensor)
 

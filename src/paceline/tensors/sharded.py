@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from paceline.config import internals
@@ -78,5 +79,13 @@ def spread_like(live: Any, part: Tensor) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     """A copy on the CPU. All processes that have a part must ask together."""
-    full: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
-    return full.to("cpu", copy=True)
+    mesh, cuts = tensor.device_mesh, [dim for dim, each in enumerate(tensor.placements) if not each.is_replicate()]
+    if len(cuts) < 2:
+        full: Tensor = tensor.detach().to(mesh.device_type).full_tensor()
+        return full.to("cpu", copy=True)
+    # torch 2.9 misplaces the uneven parts of a tensor that is cut twice.
+    full = torch.zeros(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
+    part_of(full, tensor).copy_(local(tensor))
+    for dim in cuts:
+        dist.all_reduce(full.view(-1).view(torch.uint8), group=mesh.get_group(dim))
+    return full.cpu()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, optim
 
 from paceline.config.errors import PacelineError
@@ -29,6 +30,11 @@ def rebind(optimizer: optim.Optimizer) -> None:
     ):
         raise PacelineError(
             f"torch's {type(optimizer).__name__} needs whole weights, and so cannot train a split model."
+        )
+    if parameters and not type(optimizer).__module__.startswith("torch.optim.") and torch.__version__ < "2.11":
+        raise PacelineError(
+            f"To train a split model with {type(optimizer).__name__}, upgrade torch to 2.11 or later. This release "
+            "computes wrongly with the norms of sharded tensors."
         )
     for parameter in parameters:
         state = optimizer.state.get(parameter, {})
