@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+import torch
 import torch.distributed as dist
 from steps import Case
 from torch.utils.data import DataLoader, TensorDataset
@@ -20,6 +21,7 @@ STEPS_AN_EPOCH, EPOCHS = 1000, 11
 
 def main(name, result_file):
     plan = WORKLOADS[name]
+    torch.manual_seed(0)
     model, inputs, targets, loss_of = plan.build(2 * plan.share * STEPS_AN_EPOCH)
     loader = DataLoader(TensorDataset(inputs, targets), 2 * plan.share, shuffle=True)
     model, loader, train = paceline(model, partial(plan.optimizer, model.parameters()), lambda _: loader, Case())
