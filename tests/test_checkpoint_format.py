@@ -185,24 +185,29 @@ def test_forged_manifest_gives_a_clear_error_or_loads(tmp_path):
             if isinstance(item, dict | list):
                 yield from places(item)
 
-    @settings(max_examples=150)
-    @given(st.integers(0, 10**6), st.sampled_from([None, -1, 10**30, "x", [], {}, {"$": "eval", "of": "1"}]))
-    def check(run, number, value):
+    @settings(max_examples=400)
+    @given(
+        st.sampled_from(["files", "tensors", "shared", "own"]),
+        st.integers(0, 500),
+        st.sampled_from([None, -1, 10**30, "x", [], {}, {"$": "eval", "of": "1"}]),
+    )
+    def check(part, number, value):
         def change(content):
-            node, key = (found := list(places({k: content[k] for k in ("files", "tensors")})))[number % len(found)]
-            node[key] = value
+            node, key = (found := list(places({part: content[part]})))[number % len(found)]
+            (content if key == part else node)[key] = value
 
         (tmp_path / MANIFEST).write_bytes(whole)
         forge(tmp_path, change)
+        run = Marked(Accelerator(tune=False), mark=-1, width=2)
         try:
-            assert run.load(tmp_path) == 1
-        except PacelineError:
-            assert run.mark == -1
+            run.accelerator.load_state(tmp_path)
+            assert part in ("shared", "own") or run.mark == 1  # those hold values, which the forger has chosen
+        except PacelineError as error:
+            assert "only in part" in str(error) or run.mark == -1
 
-    run = Marked(Accelerator(tune=False), width=2)
-    run.save(1, tmp_path)
+    Marked(Accelerator(tune=False), width=2).save(1, tmp_path)
     whole = (tmp_path / MANIFEST).read_bytes()
-    check(run)
+    check()
 
 
 @pytest.mark.parametrize("processes", [1, 2, 3])

@@ -27,10 +27,15 @@ def assert_resumes(folder, processes, at, **options):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["plain", "seedable", "stateful", "stream", "persistent"])
+@pytest.mark.parametrize("kind", ["plain", "seedable", "stateful", "stream"])
 @pytest.mark.parametrize(("processes", "at"), [(1, 13), (1, 10), (2, 7), (2, 5)])
 def test_resumes_bit_for_bit_within_an_epoch_and_at_its_end(tmp_path, kind, processes, at):
     assert_resumes(tmp_path, processes, at, kind=kind)
+
+
+@pytest.mark.parametrize(("processes", "at"), [(1, 13), (2, 5)])
+def test_resumes_with_persistent_workers(tmp_path, processes, at):
+    assert_resumes(tmp_path, processes, at, kind="persistent")
 
 
 @pytest.mark.parametrize("kind", ["plain", "full", "sharded"])

@@ -373,7 +373,7 @@ def test_keys_that_only_choose_a_method_and_open_mpis_local_rank(monkeypatch):
 
 
 KEYS = st.sampled_from([*deepspeed._KEYS, "stage", "enabled", "device", "offload_optimizer", "offload_param"])
-JSON = st.recursive(
+ANY_JSON = st.recursive(
     st.sampled_from([None, True, False, 0, 1, 2, -1.5, "auto", "cpu", "", []]),
     lambda inner: st.dictionaries(KEYS, inner),
 )
@@ -381,7 +381,9 @@ JSON = st.recursive(
 
 @settings(max_examples=300)
 @given(
-    JSON.map(json.dumps) | JSON.map(lambda zero: json.dumps({"zero_optimization": zero})) | st.text("{}[]:,\"a1/*'\n ")
+    ANY_JSON.map(json.dumps)
+    | ANY_JSON.map(lambda zero: json.dumps({"zero_optimization": zero}))
+    | st.text("{}[]:,\"a1/*'\n ")
 )
 def test_any_json_gives_settings_or_a_paceline_error(tmp_path_factory, text):
     (path := tmp_path_factory.getbasetemp() / "ds.json").write_text(text)

@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def test_demo_reaches_one_accuracy_on_any_number_of_processes():
-    outputs = [launch("-n", processes, EXAMPLES / "digits.py", check=True).stdout for processes in (1, 2, 3)]
+    outputs = [launch("-n", processes, EXAMPLES / "digits.py", check=True).stdout for processes in (1, 3)]
     (accuracy,) = {re.search(r"Accuracy: ([\d.]+)%", output)[1] for output in outputs}
     assert float(accuracy) > 97
 

@@ -188,8 +188,9 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_loader_resumes(tmp_path, name):
-    assert_resumes(Script(LOADERS[name]), tmp_path)
+def test_loader_resumes(tmp_path, name, pytestconfig):
+    is_slow = ("workers" in name or "persistent" in name) and not pytestconfig.option.every_case
+    assert_resumes(Script(LOADERS[name]), tmp_path, every=3 if is_slow else 1)
 
 
 @pytest.mark.parametrize("name", ["lazy sampler", "stream", "state_dict", "state_dict, workers", "own generator"])

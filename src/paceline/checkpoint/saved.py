@@ -40,13 +40,13 @@ class Checkpoint:
     is_foreign = False
 
     def __init__(self, folder: Folder, content: dict[str, Any], files: Path, device: torch.device) -> None:
-        self.processes = len(content["own"])
-        # Only a job that splits its model, or compresses its gradients, writes these.
-        content["shared"] = {"gradients": {}, "powersgd": {}, "data_ranks": list(range(self.processes))} | content[
-            "shared"
-        ]
-        content["own"][0].setdefault("trackers", None)
         self._folder, self._content, self._device = folder, content, device
+        with self._decoding():
+            self.processes = len(content["own"])
+            # Only a job that splits its model, or compresses its gradients, writes these.
+            usual = {"gradients": {}, "powersgd": {}, "data_ranks": list(range(self.processes))}
+            content["shared"] = usual | content["shared"]
+            content["own"][0].setdefault("trackers", None)
         self._open = cache(lambda name: safe_open(files / name, "pt"))
         self._copies: dict[str, Tensor] = {}
         self._reserved: dict[str, Tensor] = {}

@@ -47,8 +47,9 @@ class Restore:
                 with suppress(Exception):  # the refusal is the error to report
                     step()
             raise
-        for each in self._steps:
-            each()
+        with failing_as(f"The checkpoint in {where} was loaded only in part"):
+            for each in self._steps:
+                each()
         for note in self._notes if self._world.rank == 0 else ():
             warnings.warn(note, stacklevel=5)
 
