@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -19,9 +20,9 @@ def group_into_buckets(team: Team, tensors: Sequence[Tensor]) -> list[list[int]]
     """Positions in `tensors`, grouped by device and dtype, each bucket listed where it fills up."""
     buckets: list[list[int]] = []
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
+    limit_on = cache(lambda device: _SHARED_MEMORY_BYTES if team.transport(device) == "shm" else _NETWORK_BYTES)
     for position, tensor in enumerate(tensors):
-        limit = _SHARED_MEMORY_BYTES if team.transport(tensor.device) == "shm" else _NETWORK_BYTES
-        if tensor.nbytes >= limit:
+        if tensor.nbytes >= (limit := limit_on(tensor.device)):
             buckets.append([position])
             continue
         key = (tensor.device, tensor.dtype)

@@ -1,7 +1,6 @@
 """What `prepare` does to the structure of a model, in order. A step that is off is skipped."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -117,9 +116,11 @@ class Transforms:
 
     def _drop_others(self, model: nn.Module, placed: dict[str, int]) -> list[nn.Module]:
         """Returns the modules that other stages run."""
+        if not placed:
+            return []
         team = self._layout.pipeline
         process_of = {path: stage % team.size for path, stage in placed.items()}
-        with empty.refilling(model) if placed else nullcontext():
+        with empty.refilling(model):
             stages.keep_own(model, process_of, team.rank, self._layout.device)
         others = (model.get_submodule(path) for path, process in process_of.items() if process != team.rank)
         return [each for module in others for each in module.modules()]
@@ -174,12 +175,12 @@ class Transforms:
 
 
 def move(model: nn.Module, device: torch.device) -> None:
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [*(parameters := list(model.parameters())), *model.buffers()]
     maps = [each.hf_device_map for each in model.modules() if "hf_device_map" in vars(each)]
     if any(set(each.values()) != {"cpu"} for each in maps):  # type: ignore[operator]
         return  # it has been dispatched
     if not any(map(sharded.is_split, tensors)):
-        if any(each.device != device for each in (model.parameters() if device.type == "cpu" else tensors)):
+        if any(each.device != device for each in (parameters if device.type == "cpu" else tensors)):
             model.to(device)
         return
     for each in tensors:  # `model.to` would also move the shards that are offloaded
