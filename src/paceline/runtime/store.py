@@ -28,7 +28,8 @@ def serve(listener: socket.socket) -> dist.TCPStore:
 
 
 def for_one(cleanup: ExitStack) -> dist.Store:
-    if not IS_WINDOWS:  # where torch has no store in memory
+    """On Windows torch has no store in memory."""
+    if not IS_WINDOWS:
         return dist.HashStore()
     return dist.FileStore(f"{cleanup.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))}/store")
 

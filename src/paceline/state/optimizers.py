@@ -9,6 +9,7 @@ from paceline.checkpoint.saved import Saved
 from paceline.checkpoint.shards import Parts, read_like
 from paceline.config.errors import PacelineError
 from paceline.tensors.elsewhere import is_elsewhere
+from paceline.tensors.optimizers import is_torchs_own
 from paceline.tensors.sharded import is_split
 from paceline.training.optimizer import parameters_of
 
@@ -58,7 +59,7 @@ def require_fit(
 
 
 def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    if type(optimizer).__module__.startswith("torch.optim."):
+    if is_torchs_own(optimizer):
         optimizer.state.clear()  # or the device would have to hold both
     optimizer.load_state_dict(state)
     # torch casts all state to its parameter's dtype, which would round fp32 moments of bf16 weights.

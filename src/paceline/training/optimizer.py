@@ -13,6 +13,7 @@ from paceline.config import internals
 from paceline.config.clock import clock
 from paceline.config.errors import PacelineError
 from paceline.data.loops import Loop
+from paceline.tensors.optimizers import is_torchs_own
 from paceline.training.clipping import total_norm
 from paceline.training.engine import Engine
 from paceline.training.shards import on_local_parts
@@ -86,7 +87,7 @@ class Stepper:
     def _conditions(self, has_closure: bool) -> AbstractContextManager[None]:
         if has_closure:  # the gradients are yet to be made, by a forward with draws of its own
             return nullcontext()
-        if not type(self._optimizer).__module__.startswith("torch.optim."):
+        if not is_torchs_own(self._optimizer):
             return self.engine.world.streams.shared()  # it may add noise, or round at random
         return fusing(self._optimizer) if self._tune else nullcontext()
 

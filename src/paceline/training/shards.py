@@ -11,7 +11,7 @@ from torch import Tensor, optim
 from paceline.config.errors import PacelineError
 from paceline.tensors import sharded
 from paceline.tensors.elsewhere import is_elsewhere, is_staged
-from paceline.tensors.optimizers import ELEMENTWISE
+from paceline.tensors.optimizers import ELEMENTWISE, is_torchs_own
 from paceline.tensors.replacing import Replaced, current
 
 
@@ -31,7 +31,7 @@ def rebind(optimizer: optim.Optimizer) -> None:
         raise PacelineError(
             f"torch's {type(optimizer).__name__} needs whole weights, and so cannot train a split model."
         )
-    if parameters and not type(optimizer).__module__.startswith("torch.optim.") and torch.__version__ < "2.11":
+    if parameters and not is_torchs_own(optimizer) and torch.__version__ < "2.11":
         raise PacelineError(
             f"To train a split model with {type(optimizer).__name__}, upgrade torch to 2.11 or later. This release "
             "computes wrongly with the norms of sharded tensors."
