@@ -8,12 +8,12 @@ import pytest
 import torch
 from compat_runs import Marked, train
 from safetensors.torch import load_file, save_file
-from support import network
+from support import network, regression_data, squared_error
 from torch import nn
 
 import paceline
 from paceline import PacelineError
-from paceline.compat import Accelerator, utils
+from paceline.compat import Accelerator, FullyShardedDataParallelPlugin, utils
 from paceline.compat.commands import accelerate_cli
 from paceline.testing import run
 
@@ -43,6 +43,31 @@ def test_resumes_inside_a_window(tmp_path, kind):
     assert_resumes(tmp_path, 2, 7, kind=kind, window=3)
     names = {"full": {"pytorch_model_fsdp.bin", "optimizer.bin"}, "sharded": {"pytorch_model_fsdp_0", "optimizer_0"}}
     assert {each.name for each in tmp_path.iterdir()} >= names.get(kind, set())
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [((2, False), (3, False)), ((2, False), (1, False)), ((3, True), (2, True)), ((2, True), (1, False))],
+)
+def test_an_unfinished_window_goes_on_in_another_layout(tmp_path, before, after):
+    x, y = regression_data(12).tensors
+
+    def half(is_sharded, is_second):
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=2) if is_sharded else None
+        accelerator, model = Accelerator(gradient_accumulation_steps=2, fsdp_plugin=plugin), network()
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        if is_second:
+            accelerator.load_state(tmp_path)
+        own = slice(6 * is_second + accelerator.process_index, 6 + 6 * is_second, accelerator.num_processes)
+        with accelerator.accumulate(model):
+            accelerator.backward(squared_error(model, x[own], y[own]))
+            optimizer.step()
+        return accelerator.get_state_dict(model) if is_second else accelerator.save_state(tmp_path)
+
+    squared_error(plain := network(), x, y).backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    run(half, before[0], (before[1], False))
+    torch.testing.assert_close(run(half, after[0], (after[1], True))[0], plain.state_dict())
 
 
 def test_resumes_on_deepspeed(tmp_path):

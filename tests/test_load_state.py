@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from fixtures.make import Box
-from saving import MANIFEST, Marked, save
+from saving import MANIFEST, save
 from support import assert_all_close, assert_refused, ids, on
 from torch import nn
 from torch.optim import lr_scheduler
@@ -142,13 +142,19 @@ def test_schedulers(tmp_path, make_scheduler):
     assert on(1, script, 0)[0][3:] == on(1, script, 3)[0]
 
 
-def test_scheduler_that_was_not_prepared_is_reported(tmp_path):
+def test_scheduler_that_was_not_prepared_stops_a_start_but_no_save_or_rollback(tmp_path):
     def script(accelerator):
-        lr_scheduler.StepLR(Marked(accelerator).optimizer, 2)
-        with pytest.warns(UserWarning, match="scheduler that was not passed to prepare"):
-            accelerator.save_state(tmp_path)
+        lr_scheduler.StepLR(optimizer := accelerator.prepare(torch.optim.SGD(layers(3).parameters())), 2)
+        with pytest.raises(PacelineError, match="would begin its schedule again"):
+            accelerator.load_state()
+        with pytest.warns(UserWarning, match="scheduler that was not passed to prepare") as caught:
+            folder = accelerator.save_state()
+        assert caught[0].filename == __file__
+        assert accelerator.load_state(skip=["schedulers"]) == folder
+        optimizer.step()
+        assert accelerator.load_state() == folder
 
-    on(1, script)
+    on(1, script, project_dir=tmp_path)
 
 
 def test_registered_generators_and_objects_that_differ_by_process(tmp_path):

@@ -170,6 +170,42 @@ def test_unclear_or_bad_loss_is_refused_on_every_process(loss_of, phrase):
     assert_refused(2, lambda a: fit(a, network(), DataLoader(regression_data(12), 6), loss_of), phrase)
 
 
+NONLINEAR = {
+    "root mean square": lambda out, y: (F.mse_loss(out, y) + 1e-8).sqrt(),
+    "Dice": lambda out, y: 1 - (2 * (out.sigmoid() * (y > 0)).sum() + 1) / (out.sigmoid().sum() + (y > 0).sum() + 1),
+    "a norm beside a mean": lambda out, y: F.l1_loss(out, y) + 0.1 * (out - y).norm(),
+    "a product of means": lambda out, y: F.l1_loss(out, y) * out.square().mean(),
+    "free bits": lambda out, y: F.mse_loss(out, y).clamp(min=0.5),
+    "a ratio in decibels": lambda out, y: -10 * torch.log10(1 / F.mse_loss(out, y)),
+    "a spread": lambda out, y: (out - y).std(),
+}
+
+
+@pytest.mark.parametrize("name", NONLINEAR)
+def test_nonlinear_function_of_a_total_is_refused_and_is_exact_once_gathered(name):
+    def script(accelerator, gathers=True):
+        def loss_of(model, x, y):
+            return NONLINEAR[name](*(accelerator.gather((model(x), y), grad=True) if gathers else (model(x), y)))
+
+        return fit(accelerator, network(), DataLoader(regression_data(13), 6), loss_of)
+
+    assert_refused(2, lambda accelerator: script(accelerator, gathers=False), "gather(x, grad=True)")
+    assert_matches_plain(script)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda m, x, y: squared_error(m, x, y) * (-m[0].bias[0]).exp() + m[0].bias[0],
+        lambda m, x, y: squared_error(m, x, y) / m[0].weight.norm(),
+        lambda m, x, y: squared_error(m, x, y) + l2(m).sqrt(),
+        lambda m, x, y: sum(squared_error(m, *each).sqrt() for each in zip(x, y, strict=True)) / len(x),
+    ],
+)
+def test_nonlinear_function_of_the_weights_or_of_one_sample_is_exact(loss_of):
+    assert_matches_plain(lambda a: fit(a, network(), DataLoader(regression_data(14), 6), loss_of))
+
+
 def test_loop_that_looks_like_several_batch_losses_is_refused():
     def loss_of(model, x, y):
         return sum(ragged_mean(model, each, 2, 4) for each in x) / len(x)

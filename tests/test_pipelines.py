@@ -362,6 +362,7 @@ TOTAL = torch.tensor(4.0)
         (step_of(Tower, lambda m, x, y: m(x)), "must return the loss"),
         (step_of(Tower, lambda m, x, y: (m(x).mean(), y.sum())), "a sum or a mean"),
         (step_of(Tower, lambda m, x, y: m(x).sum() / TOTAL.clamp(min=1)), "a count of the whole batch"),
+        (step_of(Tower, lambda m, x, y: m(x).square().mean().sqrt()), "nonlinear function of a total"),
         (step_of(Tower, lambda m, x, y: m(x).sum() / 3), "a count of the whole batch"),
         (step_of(Tower, lambda m, x, y: m(x).mean() * len(x)), "the size of its micro-batch"),
         (step_of(Tower, lambda m, x, y: 1 / len(x) * m(x).sum()), "the size of its micro-batch"),

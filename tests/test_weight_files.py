@@ -124,12 +124,20 @@ def test_an_empty_model_is_not_dispatched():
         dispatch_model(empty(), {"": "cpu"})
 
 
-def test_names_that_do_not_match_are_told_of_or_with_strict_refused(tmp_path):
+def test_a_weight_that_the_checkpoint_lacks_stays_only_on_request(tmp_path):
     single(lambda state: state.update(other=state.pop("gain")))(tmp_path)
+    with pytest.raises(PacelineError, match=r"lacks gain.*strict=False"):
+        load_checkpoint_and_dispatch(Net(seed=1), tmp_path)
     with pytest.warns(UserWarning, match="checkpoint lacks gain; the model lacks other"):
-        model = load_checkpoint_and_dispatch(Net(seed=1), tmp_path)
+        model = load_checkpoint_and_dispatch(Net(seed=1), tmp_path, strict=False)
     torch.testing.assert_close(model(TOKENS) / model.gain, Net()(TOKENS) / Net().gain)
-    with pytest.raises(PacelineError, match="lacks gain"):
+
+
+def test_a_weight_too_many_is_told_of_or_with_strict_refused(tmp_path):
+    single(lambda state: state.update(other=state["gain"].clone()))(tmp_path)
+    with pytest.warns(UserWarning, match="the model lacks other"):
+        torch.testing.assert_close(load_checkpoint_and_dispatch(Net(seed=1), tmp_path)(TOKENS), Net()(TOKENS))
+    with pytest.raises(PacelineError, match="the model lacks other"):
         load_checkpoint_and_dispatch(Net(), tmp_path, strict=True)
 
 

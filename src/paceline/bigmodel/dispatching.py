@@ -37,14 +37,17 @@ def load_checkpoint_and_dispatch(
     skip_keys: str | Sequence[str] | None = None,
     preload_module_classes: Sequence[str] | None = None,
     force_hooks: bool = False,
-    strict: bool = False,
+    strict: bool | None = None,
     full_state_dict: bool = True,
     broadcast_from_rank0: bool = False,
     *,
     activation_memory: int | str | None = None,
     quantization: str | None = None,
 ) -> M:
-    """Fill a model, which may be empty, from a file, a folder or a Hub id. Weights on the host are not copied."""
+    """Fill a model, which may be empty, from a file, a folder or a Hub id. Weights on the host are not copied.
+
+    A weight that the checkpoint lacks is an error, unless `strict` is False. If it is True, so is one too many.
+    """
     require_model(model)
     if broadcast_from_rank0 or not full_state_dict:
         raise PacelineError("Each process reads whole weights from the files itself. For shards, use load_model.")

@@ -1,7 +1,6 @@
 """A checkpoint's tensors, matched to a model's and checked before any is read."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from paceline.bigmodel.headers import Entry, read_entries
 from paceline.checkpoint.codec import named_dtype
 from paceline.config.errors import PacelineError, some_of
+from paceline.config.sites import warn
 from paceline.tensors import mapped
 from paceline.tensors.weights import tied
 
@@ -34,8 +34,8 @@ class Stored:
             return entry.loaded  # type: ignore[no-any-return]
         return self._mapping(entry.path).tensor(entry.offset, named_dtype(entry.dtype), entry.shape, entry.strides)
 
-    def match(self, model: nn.Module, live: Mapping[str, Any], strict: bool) -> None:
-        """Give the entries the names in `live`, the model's state. Without `strict`, values that it has may stay."""
+    def match(self, model: nn.Module, live: Mapping[str, Any], strict: bool | None) -> None:
+        """Give the entries the names in `live`, the model's state. If `strict` is False, its own values may stay."""
         renamed = _in_models_terms(model, self.entries, live)
         extra = [name for name in renamed if name not in live and not _is_left_over(model, name)]
         self.entries = {name: renamed[name] for name in live if name in renamed}
@@ -45,11 +45,13 @@ class Stored:
         faults = [f"the checkpoint lacks {some_of(lacking)}"] * bool(lacking)
         faults += [f"the model lacks {some_of(extra)}"] * bool(extra)
         message = f"Of the model and {self._where}, {'; '.join(faults)}."
-        if (faults and strict) or not self.entries or any(getattr(live[name], "is_meta", False) for name in lacking):
-            is_renamed = lacking and extra and hasattr(model, "from_pretrained")
-            raise PacelineError(
-                message + " Where transformers renames weights, use from_pretrained." * bool(is_renamed)
-            )
+        is_empty = not self.entries or any(getattr(live[name], "is_meta", False) for name in lacking)
+        if is_empty or (faults and strict) or (lacking and strict is None):
+            if lacking and extra and hasattr(model, "from_pretrained"):
+                message += " Where transformers renames weights, use from_pretrained."
+            if strict is None and not is_empty:
+                message += " To keep the model's own values for what the checkpoint lacks, pass strict=False."
+            raise PacelineError(message)
         for name, entry in self.entries.items():
             dtype, own = named_dtype(entry.dtype), live[name]
             # An fp8 weight means nothing without its scale.
@@ -61,7 +63,7 @@ class Stored:
                     f"{name} is {own.dtype} {tuple(own.shape)} here, but {dtype} {entry.shape} in {entry.path}."
                 )
         if faults:
-            warnings.warn(message, stacklevel=3)
+            warn(message)
 
     def _complete_tie(self, names: list[str]) -> None:
         """A tied weight is stored under any one of its names."""

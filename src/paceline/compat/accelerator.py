@@ -1,6 +1,5 @@
 """The Accelerator, with Accelerate's arguments and meanings."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -27,6 +26,7 @@ from paceline.compat.utils.other import extract_model_from_parallel
 from paceline.config import kinds
 from paceline.config.deepspeed import adopt
 from paceline.config.errors import InvalidValueError, PacelineError
+from paceline.config.sites import warn
 from paceline.data.turns import joining
 from paceline.parallel import precut
 from paceline.tracking.facade import Tracking
@@ -296,7 +296,7 @@ class Accelerator(Saving, Tracking):
 
     def _to_clip(self, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         if not (listed := [parameters] if isinstance(parameters, Tensor) else list(parameters)):
-            warnings.warn("There is nothing to clip: a generator of parameters can be used only once.", stacklevel=3)
+            warn("There is nothing to clip: a generator of parameters can be used only once.")
         return listed
 
 

@@ -3,8 +3,9 @@
 import os
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, takewhile
 from traceback import walk_stack
 from types import FrameType
 
@@ -27,6 +28,12 @@ def describe_site(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 def call_site() -> str:
     return describe_site(walk_stack(sys._getframe()))
+
+
+def warn(message: str) -> None:
+    """At the user's line, however deep the call."""
+    own = sum(1 for _ in takewhile(lambda pair: is_ours(pair[0]), walk_stack(sys._getframe())))
+    warnings.warn(message, stacklevel=own + 1)
 
 
 def _shorten(path: str) -> str:

@@ -2,7 +2,6 @@
 
 import atexit
 import itertools
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.config.clock import clock
 from paceline.config.errors import PacelineError, require_same
+from paceline.config.sites import warn
 from paceline.data import dealing, inspection
 from paceline.data.indexed import IndexedReader
 from paceline.data.loops import Loops
@@ -83,10 +83,9 @@ class PreparedLoader(DataLoader[Any]):
         self.origin = inspection.origin(loader)
         self.progress = Progress(loader, loops, team.streams)
         if self._is_global and team.whole.rank == 0 and (size := self._batch_size() or team.size) < team.size:
-            warnings.warn(
+            warn(
                 f"A batch of {size} leaves {team.size - size} of {team.size} processes idle. The result is the "
-                "same; a larger batch would be faster.",
-                stacklevel=4,
+                "same; a larger batch would be faster."
             )
 
     def __getattr__(self, name: str) -> Any:

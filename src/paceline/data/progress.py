@@ -1,13 +1,13 @@
 """How far a run has come through one loader, and where a checkpoint says to go on."""
 
 import pickle
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from paceline.config.sites import warn
 from paceline.data import bookmarks
 from paceline.data.attributes import Attributes
 from paceline.data.bookmarks import Bookmark
@@ -105,10 +105,9 @@ class Progress:
             self._streams.loaded = None
             self._drop_loaded()
             if current.is_trained and current.loop.shares and not current.loop.is_trained:
-                warnings.warn(
+                warn(
                     f"The {len(current.loop.shares)} batches that were left of the checkpoint's epoch went to a loop "
-                    "that did not train on them. Put such a loop before load_state, or under torch.no_grad().",
-                    stacklevel=4,
+                    "that did not train on them. Put such a loop before load_state, or under torch.no_grad()."
                 )
 
     def state(self) -> dict[str, Any]:

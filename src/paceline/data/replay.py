@@ -6,7 +6,6 @@ recorded. After a few such records the pass moves to a side stream, so that the 
 """
 
 import itertools
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from paceline.config.sites import warn
 from paceline.data.attributes import Changes
 from paceline.data.bookmarks import Bookmark
 from paceline.runtime import generators, stateful
@@ -164,11 +164,10 @@ class Reads(Generic[T]):
         record.reads, self._is_done = max(record.reads, self._count), not taken
         if taken and self._count == 1 and (mark := self._mark_of(taken[0])) is not None:
             if record.first_mark not in (None, mark):
-                warnings.warn(
+                warn(
                     "A resumed loader does not begin its epoch as it did before the checkpoint, so samples may be "
                     "repeated or missed in this epoch. Its data has changed, or its order comes from a generator "
-                    "that is made without a seed.",
-                    stacklevel=2,
+                    "that is made without a seed."
                 )
             record.first_mark = mark
         return taken

@@ -1,12 +1,12 @@
 """Matching the loaders of this run with those of a checkpoint."""
 
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
 from paceline.config.errors import PacelineError
+from paceline.config.sites import warn
 from paceline.data.loader import PreparedLoader
 from paceline.runtime.team import Team
 
@@ -75,10 +75,9 @@ class Roster:
         unclaimed, self._unclaimed = self._unclaimed, []
         for entry in unclaimed:
             if (record := entry["progress"]["pass"]) and record["is_trained"] and self._team.rank == 0:
-                warnings.warn(
+                warn(
                     f"The checkpoint was saved within an epoch over a loader with {_list(entry['data'])}. Training "
-                    "goes on with no such loader prepared, so that epoch is not resumed.",
-                    stacklevel=5,
+                    "goes on with no such loader prepared, so that epoch is not resumed."
                 )
 
     def _split_among(self, loader: PreparedLoader) -> int | None:

@@ -1,11 +1,10 @@
 """A last line of defence: noticing that the copies of a model have come apart, whatever the cause."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
 from paceline.config.errors import disagreement
+from paceline.config.sites import warn
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
 from paceline.tensors.elsewhere import is_elsewhere, is_staged
@@ -67,7 +66,7 @@ class Audit:
             if self.is_fatal:
                 raise error
             self.is_on = False
-            warnings.warn(str(error), stacklevel=1)
+            warn(str(error))
 
 
 def _summary(parameter: Tensor) -> list[float]:

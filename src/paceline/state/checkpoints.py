@@ -1,6 +1,5 @@
 """`save_state`, `load_state` and `save_model`: the order of their steps."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +19,7 @@ from paceline.config import kinds
 from paceline.config.clock import clock
 from paceline.config.errors import PacelineError, require_same
 from paceline.config.settings import Config
+from paceline.config.sites import warn
 from paceline.runtime import stateful
 from paceline.runtime.devices import synchronize
 from paceline.state import modules
@@ -27,6 +27,7 @@ from paceline.state.restore import KINDS, Restore
 from paceline.state.run import Run
 from paceline.state.weights import whole_state
 from paceline.tensors import nested
+from paceline.training.optimizer import stepper_of
 from paceline.training.scheduler import PreparedScheduler
 
 _KIND = kinds.one_of(*KINDS)
@@ -83,6 +84,8 @@ class Checkpoints:
         self.wait("load_state")
         skipped = sorted({_KIND.read(each, "A kind to skip") for each in ([skip] if isinstance(skip, str) else skip)})
         target = self._agreed_target("load_state", path, f"skip={skipped}")
+        if not {"optimizers", "schedulers"} & set(skipped):
+            self._require_known_schedulers()
         if isinstance(target, Folder):
             return self._load(target, skipped)
         listing = failing_as(f"Could not list {target.folder}")(
@@ -97,7 +100,7 @@ class Checkpoints:
                 faults.append(str(error))
             else:
                 if faults and self._world.rank == 0:
-                    warnings.warn(f"{' '.join(faults)} The older {name} is loaded instead.", stacklevel=4)
+                    warn(f"{' '.join(faults)} The older {name} is loaded instead.")
                 return location
         if faults:
             raise DamageError(f"{' '.join(faults)} There is no older one.")
@@ -122,6 +125,15 @@ class Checkpoints:
         self._world.exchange_result("save_model", lambda: bool(check()))
         state = whole_state(self._run.engine.layout, model, "save_model", keeps=self._world.rank == 0)
         self._world.exchange_result("save_model", write)
+
+    def _require_known_schedulers(self) -> None:
+        """Also with no checkpoint yet, so that it shows on the first start. A run that has trained is not resuming."""
+        has_trained = any(stepper.updates for stepper in map(stepper_of, self._run.engine.optimizers) if stepper)
+        for fault in () if has_trained else self._run.unknown_schedulers():
+            raise PacelineError(
+                f"{fault}, so a resumed run would begin its schedule again. Prepare it, or pass "
+                "skip=['schedulers'] if the script restores it itself."
+            )
 
     def _load(self, folder: Folder, skip: list[str]) -> str:
         engine = self._run.engine

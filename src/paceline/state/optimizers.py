@@ -19,6 +19,8 @@ def read_state(optimizer: Optimizer, saved: Saved, number: int) -> dict[str, Any
     if is_whole and not saved.is_foreign:
         return saved.state("shared", "optimizers", number, on_cpu=True)  # type: ignore[no-any-return]
     state: dict[str, Any] = saved.unread("shared", "optimizers", number)
+    if "param_groups" in state:  # torch's sharded files leave out an empty state, such as plain SGD's
+        state = {"state": {}, **state}
     entries = (each for each in state.get("state", {}).values() if isinstance(each, dict))
     is_read = is_whole and not any(isinstance(value, Parts) for each in entries for value in each.values())
     return state if is_read else read_own_part(optimizer, state)

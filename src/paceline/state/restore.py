@@ -1,6 +1,5 @@
 """Putting a checkpoint's state into a run. All of it is checked, on every process, before any of it changes."""
 
-import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -13,6 +12,7 @@ from paceline.checkpoint.saved import Saved
 from paceline.checkpoint.shards import read_like
 from paceline.checkpoint.storage import failing_as
 from paceline.config.errors import PacelineError
+from paceline.config.sites import warn
 from paceline.runtime import stateful
 from paceline.state import compression, gradients, modules, optimizers
 from paceline.state.run import Run, kind_of, optimized_names
@@ -51,7 +51,7 @@ class Restore:
             for each in self._steps:
                 each()
         for note in self._notes if self._world.rank == 0 else ():
-            warnings.warn(note, stacklevel=5)
+            warn(note)
 
     def _plan(self) -> None:
         if self._engine.zero:

@@ -1,6 +1,5 @@
 """Everything of a run that a checkpoint holds. The keys here are part of the checkpoint format."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ from paceline.checkpoint.draft import digest
 from paceline.checkpoint.storage import failing_as
 from paceline.config import internals
 from paceline.config.errors import PacelineError, require_same
+from paceline.config.sites import warn
 from paceline.parallel.empty import require_filled
 from paceline.runtime import stateful
 from paceline.runtime.team import Team
@@ -117,7 +117,8 @@ class Run:
         own["objects"] = [state if at in differing else None for at, state in enumerate(shared["objects"])]
         shared["objects"] = [None if at in differing else state for at, state in enumerate(shared["objects"])]
         shared["own_objects"] = differing
-        self.warn_of_unknown_schedulers()
+        for fault in self.unknown_schedulers() if world.rank == 0 else ():
+            warn(f"{fault}, so its state is not saved.")
         return shared, own
 
     def trackers_state(self) -> dict[str, Any] | None:
@@ -126,14 +127,14 @@ class Run:
         self.trackers.open()  # or a run that has logged nothing yet would have no id to go on with
         return self.trackers.state_dict()
 
-    def warn_of_unknown_schedulers(self) -> None:
+    def unknown_schedulers(self) -> list[str]:
+        """torch's schedulers leave this key in the optimizer."""
         scheduled = [getattr(each, "optimizer", None) for each in (*self.preparer.schedulers, *self.objects)]
-        for number, optimizer in enumerate(self.engine.optimizers if self.engine.world.rank == 0 else ()):
-            if "initial_lr" in optimizer.param_groups[0] and not any(each is optimizer for each in scheduled):
-                warnings.warn(
-                    f"Optimizer {number} has a scheduler that was not passed to prepare, so its state is not saved.",
-                    stacklevel=6,
-                )
+        return [
+            f"Optimizer {number} has a scheduler that was not passed to prepare"
+            for number, optimizer in enumerate(self.engine.optimizers)
+            if "initial_lr" in optimizer.param_groups[0] and not any(each is optimizer for each in scheduled)
+        ]
 
 
 def kind_of(member: Any) -> str:

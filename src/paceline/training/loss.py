@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from paceline.config.errors import PacelineError
 from paceline.config.kinds import one_of
 from paceline.data.loops import Loops
 from paceline.tensors.sharded import is_sharded
+from paceline.training.curvature import is_nonlinear
 from paceline.training.provenance import Provenance, trace
 from paceline.training.terms import Term, read_terms, softmax_under
 from paceline.training.weighting import Facts, TermFacts
@@ -59,13 +61,16 @@ class Loss:
         self.terms = read_terms(self.value, held)
         softmaxes: dict[Any, int] = {}
         facts = []
+        origin_of = partial(trace, share=held, is_from_batch=lambda tensor: loops.origin(tensor) is not None)
         for position, term in enumerate(self.terms):
             # A mean is weighted alike wherever it comes from, so a lone one need not be traced.
             matters = may_be_gathered or term.reduction.kind == "sum" or len(self.terms) > 1
-            provenance = trace(term.node, held, lambda t: loops.origin(t) is not None) if matters else Provenance()
+            provenance = origin_of(term.node) if matters else Provenance()
+            may_bend = term.reduction.kind == "other" and provenance.is_local
+            bends = may_bend and is_nonlinear(term.node, lambda total: origin_of(total).is_local)
             softmax = softmax_under(term) if len(self.terms) > 1 else None
             twin = position if softmax is None else softmaxes.setdefault(softmax, position)
-            facts.append(TermFacts(term.scaling, term.reduction, provenance, twin))
+            facts.append(TermFacts(term.scaling, term.reduction, provenance, twin, bends))
         return Facts(samples, facts)
 
     def backward(self, weights: Sequence[float | None], runs_hooks: bool = False, **options: Any) -> None:

@@ -100,6 +100,10 @@ def softmax_under(term: Term) -> Node | None:
     return next((node for node in _chain(term.node) if node.name() == "LogSoftmaxBackward0"), None)
 
 
+def kind_of_reduction(node: Node) -> str | None:
+    return _REDUCTIONS.get(node.name()) or _LOSS_REDUCTIONS.get(saved(node, "reduction"))
+
+
 def _operands(node: Node, scaling: Scaling, place: int) -> list[tuple[Node, int, Scaling]] | None:
     """The single values that this one is a linear combination of, or None if it is a term."""
     name, edges = node.name(), node.next_functions
@@ -137,13 +141,13 @@ def _reduces_a_total(node: Node) -> bool:
     for below in _chain(child, _NEARBY * 4):
         if output_shape(below) != ():
             return False
-        if below.name() in _REDUCTIONS or saved(below, "reduction") in _LOSS_REDUCTIONS:
+        if kind_of_reduction(below):
             return True
     return False
 
 
 def _reduction(node: Node, share: int | None) -> Reduction:
-    kind = _REDUCTIONS.get(node.name()) or _LOSS_REDUCTIONS.get(saved(node, "reduction"))
+    kind = kind_of_reduction(node)
     if kind is None:
         return Reduction()
     shape = _input_shape(node)

@@ -21,12 +21,17 @@ _SAY_WHICH = (
 )
 
 
+class NonlinearError(PacelineError):
+    pass
+
+
 class TermFacts(NamedTuple):
     scaling: Scaling
     reduction: Reduction
     provenance: Provenance
     twin: int
     """The first term with the same log-softmax."""
+    is_nonlinear: bool
 
 
 class Facts(NamedTuple):
@@ -173,6 +178,13 @@ class _Judge:
             same = all(term.scaling.factor == terms[0].scaling.factor for term in terms)
             if same or any(term.scaling.by_tensors != 1 for term in terms):
                 return None
+        # Where each has one sample, a total may be within that sample.
+        if self._size > 1 and all(term.is_nonlinear for term in terms) and set(self._shares.values()) != {1}:
+            raise NonlinearError(
+                f"Term {position + 1} of the loss is a nonlinear function of a total over samples, as mse.sqrt(), a "
+                "norm or a Dice ratio is, so the losses of the shares do not add up to the batch's. Compute it from "
+                "accelerator.gather(x, grad=True), or pass reduction='mean' to take the mean of the shares' losses."
+            )
         kinds = {rank: term.reduction.kind for rank, term in column.items()}
         if set(kinds.values()) == {"mean", "other"}:  # one sample needs no reducing
             return Weight(self.samples, position)

@@ -1,7 +1,6 @@
 """A model's tensors: finding, placing and loading them."""
 
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -29,6 +28,7 @@ from paceline.compat.utils.offload import OffloadedWeightsLoader, offload_weight
 from paceline.compat.utils.other import extract_model_from_parallel
 from paceline.config import internals
 from paceline.config.errors import InvalidValueError
+from paceline.config.sites import warn
 from paceline.precision.autocast import Precision
 from paceline.state.weights import load_weights
 from paceline.tensors import sharded
@@ -102,7 +102,7 @@ def check_tied_parameters_in_config(model: nn.Module) -> bool:
 def check_tied_parameters_on_same_device(tied_params: list[list[str]], device_map: Mapping[str, Any]) -> None:
     for names in tied_params:
         if len(places := {layers.device_of(name, device_map) for name in names}) > 1:
-            warnings.warn(f"{' and '.join(names)} are tied, but the map puts them on {places}.", stacklevel=2)
+            warn(f"{' and '.join(names)} are tied, but the map puts them on {places}.")
 
 
 def retie_parameters(model: nn.Module, tied_params: list[list[str]]) -> None:

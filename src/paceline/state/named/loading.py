@@ -1,6 +1,5 @@
 """The drop-in's `load_state`. It reads Accelerate's own folders too, and Paceline's."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +14,7 @@ from paceline.checkpoint.series import Series
 from paceline.checkpoint.shards import as_parts
 from paceline.checkpoint.storage import LocalFolder
 from paceline.config.errors import PacelineError
+from paceline.config.sites import warn
 from paceline.state import modules
 from paceline.state.named import own
 from paceline.state.named.members import Members
@@ -44,7 +44,7 @@ def load_newest(run: Members, series: Series, options: Options) -> LocalFolder:
             faults.append(str(error))
             continue
         if faults:
-            warnings.warn(f"{' '.join(faults)} The older {name} is loaded instead.", stacklevel=3)
+            warn(f"{' '.join(faults)} The older {name} is loaded instead.")
         return folder  # type: ignore[no-any-return]
     raise PacelineError(" ".join([*faults, f"There is no checkpoint to load in {series.folder}."]))
 

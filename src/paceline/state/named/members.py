@@ -55,8 +55,9 @@ class Members(Run):
             Members(self.engine, self.preparer, [], None, *prepared), self.engine.layout.device, Config()
         )
 
-    def warn_of_unknown_schedulers(self) -> None:
+    def unknown_schedulers(self) -> list[str]:
         """Trainer saves its own."""
+        return []
 
 
 def by_name(optimizer: Optimizer, models: list[nn.Module]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ Beside Accelerate's keys it has an entry under the mark of each of its last two 
 checkpoint whether or not the latest was committed.
 """
 
+import math
 import random
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ import torch
 from paceline.checkpoint import codec, foreign
 from paceline.checkpoint.storage import LocalFolder
 from paceline.config.errors import PacelineError
+from paceline.config.sites import warn
 from paceline.runtime import generators
+from paceline.state.named import windows
 from paceline.state.named.members import Members
 
 _KEY = "paceline"
@@ -39,7 +41,8 @@ def write(run: Members, mark: str, folder: LocalFolder) -> None:
         "trackers": run.trackers_state(),
         "layout": list(engine.layout.degrees),
         "position": position,
-        "gradients": engine.pending_gradients(),
+        "gradients": (gradients := engine.pending_gradients()),
+        "cuts": windows.cuts_of(engine.gradients.parameters, gradients),
     }
     entries: dict[str, Any] = {}
     with suppress(PacelineError, KeyError):
@@ -60,15 +63,20 @@ def write(run: Members, mark: str, folder: LocalFolder) -> None:
 
 def read(run: Members, mark: str | None, folder: LocalFolder) -> dict[str, Any]:
     """This process's entry, or what it can use of the main one's. Without a mark, the files are Accelerate's own."""
-    world = run.engine.world
-    own, main = (_entry(run, mark, folder, rank) for rank in (world.rank, 0))
-    if own and own["layout"] in (None, list(run.engine.layout.degrees)):
-        return own
+    engine = run.engine
+    own, main = (_entry(run, mark, folder, rank) for rank in (engine.world.rank, 0))
     assert main is not None
-    if main["gradients"] and world.rank == 0:
-        warnings.warn("The checkpoint's unfinished window is of other processes, and is dropped.", stacklevel=4)
     # Processes that had one seed had one state. One with a seed of its own must keep drawing differently.
-    return (own or main) | {"gradients": {}} | ({} if own or main["seed"] == torch.initial_seed() else {"random": None})
+    entry = own or main | ({} if main["seed"] == torch.initial_seed() else {"random": None})
+    if not main["position"] or main["layout"] is None:
+        return entry
+    if own and own["layout"] == list(engine.layout.degrees) and not engine.zero:
+        return entry
+    savers = filter(None, (_entry(run, mark, folder, rank) for rank in range(math.prod(main["layout"]))))
+    gradients = None if engine.zero else windows.mean_of(savers, engine.gradients.parameters)
+    if gradients is None and engine.world.rank == 0:
+        warn("This layout cannot take the checkpoint's unfinished window, which is dropped.")
+    return entry | {"gradients": gradients or {}}
 
 
 def restore(run: Members, entry: dict[str, Any]) -> None:
@@ -79,7 +87,8 @@ def restore(run: Members, entry: dict[str, Any]) -> None:
         loader.restore(state)
     if run.trackers and entry["trackers"]:
         run.trackers.load_state_dict(entry["trackers"])
-    if position := entry["position"] % engine.window.steps:
+    # Accelerate's own count of micro-batches runs on past a window's end.
+    if position := entry["position"] if entry["gradients"] else entry["position"] % engine.window.steps:
         engine.resume_window(position, entry["gradients"])
 
 

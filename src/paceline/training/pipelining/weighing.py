@@ -12,7 +12,16 @@ from paceline.config.errors import PacelineError
 from paceline.training.engine import Engine
 from paceline.training.loss import Loss
 from paceline.training.pipelining.pieces import CALL, Piece, add_up, loss_in
-from paceline.training.weighting import SUMS, Decision, Facts, RunningMean, Weight, decide, loop_in_doubt
+from paceline.training.weighting import (
+    SUMS,
+    Decision,
+    Facts,
+    NonlinearError,
+    RunningMean,
+    Weight,
+    decide,
+    loop_in_doubt,
+)
 
 _VALUE = "paceline_value"
 _DEPENDS_ON_SIZE = (
@@ -125,6 +134,8 @@ class Weigher:
         """Among micro-batches of one size, a number that equals it cannot be told from it."""
         try:
             together = decide([self._facts[0], probe], self._engine.decider.usual_term_counts)
+        except NonlinearError:
+            raise
         except PacelineError as error:
             raise PacelineError(_DEPENDS_ON_SIZE) from error
         if together.is_loop_over_samples or self._decisions[0].is_loop_over_samples:
