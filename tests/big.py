@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from paceline import init_empty_weights
-from paceline.bigmodel import streaming
+from paceline.bigmodel import copying
 
 WIDTH = 192  # a square matrix of it is large enough to be mapped or streamed
 
@@ -87,13 +87,13 @@ def stream_on_cpu(patch):
         current_stream=lambda _: SimpleNamespace(wait_event=nothing),
     )
 
-    class Counted(streaming.PinnedLink):
+    class Counted(copying.PinnedLink):
         def copy(self, parts, size):
             copies.append(size)
             return super().copy(parts, size)
 
-    patch.setattr(streaming, "_STAGING_BYTES", 50_000)  # so that tensors straddle the buffers
-    patch.setattr(streaming, "link_maker", lambda device: partial(Counted, device, module, pins=False))
+    patch.setattr(copying, "_STAGING_BYTES", 50_000)  # so that tensors straddle the buffers
+    patch.setattr(copying, "link_maker", lambda device: partial(Counted, device, module, pins=False))
     return copies
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from paceline.bigmodel import headers, memory, planning, streaming
+from paceline.bigmodel import copying, headers, memory, planning
 from paceline.bigmodel.installing import install
 from paceline.bigmodel.layers import every_tensor, infer_auto_device_map, read_device_map, read_dtype, require_model
 from paceline.bigmodel.placing import Placer
@@ -151,4 +151,4 @@ def or_own(device: Any, model: nn.Module) -> Any:
 def _placer(device_map: Mapping[str, Device], main_device: Any, folder: Any) -> Placer:
     devices = [memory.torch_device(each) for each in device_map.values() if each not in ON_HOST]
     main = next(iter(devices), torch.device("cpu")) if main_device is None else memory.execution_device(main_device)
-    return Placer(main, streaming.link_maker(main) is not None, Spill(folder))
+    return Placer(main, copying.link_maker(main) is not None, Spill(folder))

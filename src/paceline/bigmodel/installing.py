@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paceline.bigmodel import memory, paging, quantising, streaming, watching
+from paceline.bigmodel import copying, memory, paging, quantising, streaming, watching
 from paceline.bigmodel.crossing import OnDevice
 from paceline.bigmodel.layers import device_of, every_tensor
 from paceline.bigmodel.placing import Placer, Weight
@@ -82,7 +82,7 @@ def _stream(model: nn.Module, on_host: list[tuple[Weight, Tensor]], device: torc
     layers: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
     for weight, value in on_host:
         layers[_owners(weight)] += plain_parts(value)
-    make_link, size = streaming.link_maker(device), sum(each.nbytes for layer in layers.values() for each in layer)
+    make_link, size = copying.link_maker(device), sum(each.nbytes for layer in layers.values() for each in layer)
     assert make_link is not None
     is_short = size > min(memory.free_host_memory(), size if budget is None else budget)
     streamer = streaming.Streamer(list(layers.values()), make_link(), is_short)

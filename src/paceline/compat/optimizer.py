@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 
 from paceline.compat.state import GradientState
 from paceline.compat.utils.operations import send_to_device
-from paceline.training.optimizer import parameters_of, stepper_of
+from paceline.tensors.optimizers import parameters_of
+from paceline.training.optimizer import stepper_of
 
 
 def _of_optimizer(name: str) -> Any:

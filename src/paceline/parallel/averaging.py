@@ -11,6 +11,7 @@ from paceline.runtime import collectives
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
 from paceline.tensors import nested
+from paceline.tensors.optimizers import parameters_of
 
 
 def average_weights(team: Team, parameters: Sequence[Tensor]) -> None:
@@ -30,7 +31,7 @@ def take_over(team: Team, source: int, parameters: Sequence[Tensor], stateful: S
 
 def share_state(team: Team, optimizer: Optimizer) -> None:
     """Each parameter's state comes from the first process that has any. Not all of it could be averaged."""
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    parameters = parameters_of(optimizer)
     having = team.exchange(
         "sharing optimizer state for LocalSGD", [bool(optimizer.state.get(each)) for each in parameters]
     )

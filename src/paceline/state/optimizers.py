@@ -9,9 +9,8 @@ from paceline.checkpoint.saved import Saved
 from paceline.checkpoint.shards import Parts, read_like
 from paceline.config.errors import PacelineError
 from paceline.tensors.elsewhere import is_elsewhere
-from paceline.tensors.optimizers import is_torchs_own
+from paceline.tensors.optimizers import is_torchs_own, keys_in, parameters_of
 from paceline.tensors.sharded import is_split
-from paceline.training.optimizer import parameters_of
 
 
 def read_state(optimizer: Optimizer, saved: Saved, number: int) -> dict[str, Any]:
@@ -28,8 +27,7 @@ def read_state(optimizer: Optimizer, saved: Saved, number: int) -> dict[str, Any
 
 def read_own_part(optimizer: Optimizer, unread: dict[str, Any]) -> dict[str, Any]:
     parameters, state = parameters_of(optimizer), {"state": {}, **unread}
-    keys = (key for group in state["param_groups"] for key in group["params"])
-    owners = dict(zip(keys, parameters, strict=False))  # a difference is refused by `require_fit`
+    owners = dict(zip(keys_in(state), parameters, strict=False))  # a difference is refused by `require_fit`
     by_parameter = {
         key: read_like(value, owners.get(key))
         for key, value in state.pop("state").items()
@@ -65,8 +63,7 @@ def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
         optimizer.state.clear()  # or the device would have to hold both
     optimizer.load_state_dict(state)
     # torch casts all state to its parameter's dtype, which would round fp32 moments of bf16 weights.
-    keys = (key for group in state.get("param_groups", ()) for key in group["params"])
-    for key, parameter in zip(keys, parameters_of(optimizer), strict=False):
+    for key, parameter in zip(keys_in(state), parameters_of(optimizer), strict=False):
         for name, value in state["state"].get(key, {}).items():
             loaded = optimizer.state[parameter].get(name)
             if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:

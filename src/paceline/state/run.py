@@ -16,10 +16,10 @@ from paceline.runtime.team import Team
 from paceline.state import compression, gradients, modules, optimizers
 from paceline.state.stages import with_other_stages
 from paceline.tensors import nested
+from paceline.tensors.optimizers import parameters_of
 from paceline.tensors.sharded import is_split
 from paceline.tracking.trackers import Trackers
 from paceline.training.engine import Engine
-from paceline.training.optimizer import parameters_of
 from paceline.training.prepare import Preparer
 
 

@@ -6,14 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.config import internals
 from paceline.config.clock import clock
 from paceline.config.errors import PacelineError
 from paceline.data.loops import Loop
-from paceline.tensors.optimizers import is_torchs_own
+from paceline.tensors.optimizers import is_torchs_own, parameters_of
 from paceline.training.clipping import total_norm
 from paceline.training.engine import Engine
 from paceline.training.shards import on_local_parts
@@ -102,10 +101,6 @@ class Stepper:
             return loss if engine.team.size == 1 else engine.means.mean(loss)
 
         return global_loss
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def stepper_of(optimizer: Any) -> Stepper | None:

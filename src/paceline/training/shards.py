@@ -11,7 +11,7 @@ from torch import Tensor, optim
 from paceline.config.errors import PacelineError
 from paceline.tensors import sharded
 from paceline.tensors.elsewhere import is_elsewhere, is_staged
-from paceline.tensors.optimizers import ELEMENTWISE, is_torchs_own
+from paceline.tensors.optimizers import ELEMENTWISE, is_torchs_own, parameters_of
 from paceline.tensors.replacing import Replaced, current
 
 
@@ -21,7 +21,7 @@ def rebind(optimizer: optim.Optimizer) -> None:
         group["params"][:] = map(current, group["params"])
     for old in [each for each in optimizer.state if isinstance(each, Replaced)]:
         optimizer.state[current(old)] = optimizer.state.pop(old)
-    every = [each for group in optimizer.param_groups for each in group["params"]]
+    every = parameters_of(optimizer)
     for parameter in filter(is_elsewhere, every):
         optimizer.state.pop(parameter, None)
     parameters = list(filter(sharded.is_sharded, every))

@@ -15,6 +15,7 @@ from paceline.parallel.audit import is_due
 from paceline.runtime.team import CPU, Team
 from paceline.tensors import elsewhere, nested
 from paceline.tensors.fingerprint import fingerprint
+from paceline.tensors.optimizers import keys_in, parameters_of
 from paceline.zero import private
 
 _ATTRIBUTE = "_paceline_holder"
@@ -41,7 +42,7 @@ class Holder:
             each: torch.empty(internals.whole_shape(each), dtype=each.dtype, device="meta") for each in self._names
         }
         self._dtypes = {name: each.dtype for name, each in model.named_buffers(remove_duplicate=False)}
-        self._optimized = [each for group in optimizer.param_groups for each in group["params"]]
+        self._optimized = parameters_of(optimizer)
         self._trained = {each for each in self._optimized if each.requires_grad}
         self._marks: dict[Tensor, tuple[int, int]] = {}
         self._steps = 0
@@ -119,7 +120,7 @@ class Holder:
 
     def plan_load(self, saved: dict[str, Any], read: Callable[[Any], Any] = lambda value: value) -> Callable[[], None]:
         """`read` makes a value of one that may still be on disk."""
-        keys = (key for group in saved["param_groups"] for key in group["params"])
+        keys = keys_in(saved)
         entries = {each: saved["state"].get(key, {}) for each, key in zip(self._optimized, keys, strict=True)}
 
         def counters(parameter: Tensor) -> dict[str, Any]:

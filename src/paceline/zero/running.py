@@ -14,6 +14,7 @@ from paceline.config.settings import Config
 from paceline.parallel import guards
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
+from paceline.tensors.optimizers import parameters_of
 from paceline.tensors.patch import intercept_calls
 from paceline.zero import private, starting
 from paceline.zero.holding import Holder
@@ -43,7 +44,7 @@ class Zero:
     def start(self, optimizer: Optimizer, models: Sequence[nn.Module]) -> None:
         if self.holder is not None and not self.is_released:
             raise PacelineError(f"DeepSpeed trains with one optimizer. {_USE_SHARD}")
-        wanted = {each for group in optimizer.param_groups for each in group["params"]}
+        wanted = set(parameters_of(optimizer))
         model = next((each for each in models if wanted <= set(each.parameters())), None)
         starting.check_optimizer(optimizer, model, self._content.get("optimizer", {}))
         assert model is not None

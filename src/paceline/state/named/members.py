@@ -18,7 +18,7 @@ from paceline.state import modules
 from paceline.state.checkpoints import Checkpoints
 from paceline.state.run import Run
 from paceline.tensors import nested, sharded, weights
-from paceline.training.optimizer import parameters_of
+from paceline.tensors.optimizers import keys_in, parameters_of
 from paceline.training.unweighted import UnweightedEngine
 
 
@@ -64,7 +64,7 @@ def by_name(optimizer: Optimizer, models: list[nn.Module]) -> dict[str, Any]:
     """Its state under the parameters' names, as FSDP's files have it."""
     state = optimizer.state_dict()
     names = {id(each): modules.plain_name(name) for model in models for name, each in model.named_parameters()}
-    keys = (key for group in state["param_groups"] for key in group["params"])
+    keys = keys_in(state)
     named = {key: names.get(id(each), f"bare.{key}") for key, each in zip(keys, parameters_of(optimizer), strict=True)}
     if len(set(named.values())) < len(named):  # two models have a name in common
         named = {key: f"{name}#{key}" for key, name in named.items()}
