@@ -119,6 +119,11 @@ def test_bad_arguments(tmp_path, options, phrase):
     assert all(each.is_meta for each in model.parameters())
 
 
+def test_a_file_url_is_a_local_folder_as_it_is_for_saving(tmp_path):
+    save_model(Net(), tmp_path / "model.safetensors")
+    torch.testing.assert_close(load_checkpoint_and_dispatch(empty(), f"file://{tmp_path}")(TOKENS), Net()(TOKENS))
+
+
 def test_an_empty_model_is_not_dispatched():
     with pytest.raises(PacelineError, match="no values for gain"):
         dispatch_model(empty(), {"": "cpu"})

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -136,7 +135,7 @@ def _load_generation_config(model: Any, checkpoint: Location) -> None:
     """As `from_pretrained` does, unless the script has set one: it holds such things as the tokens to stop at."""
     own = getattr(model, "generation_config", None)
     if own is not None and own == type(own).from_model_config(model.config):
-        folder = Path(checkpoint).expanduser()
+        folder = headers.local_path(checkpoint)
         if headers.is_hub_id(checkpoint) or (folder / "generation_config.json").is_file():
             with suppress(OSError):  # the Hub has none
                 model.generation_config = type(own).from_pretrained(str(folder))

@@ -55,7 +55,7 @@ class Entry:
 
 def read_entries(checkpoint: object) -> dict[str, Entry]:
     """`checkpoint` is a file, an index, a folder or a Hub id. Every file is checked, and no tensor is read."""
-    found = _download(str(checkpoint)) if is_hub_id(checkpoint) else _find(_path(checkpoint))
+    found = _download(str(checkpoint)) if is_hub_id(checkpoint) else _find(local_path(checkpoint))
     if found.suffix != ".json":
         return _entries_of(found)
     shards = _read_index(found)
@@ -80,13 +80,13 @@ def read_hub_headers(name: str) -> dict[str, Entry]:
 def read_offloaded(folder: Any, index: Any) -> dict[str, Entry]:
     """An offload index of Accelerate's: given, or in its folder. It names raw files there, or safetensors anywhere."""
     try:
-        if index is None and folder is not None and (path := _path(folder) / "index.json").is_file():
+        if index is None and folder is not None and (path := local_path(folder) / "index.json").is_file():
             index = json.loads(path.read_bytes())
         headers = cache(_entries_of)
         return {
             name: headers(Path(each["safetensors_file"]))[each.get("weight_name", name)]
             if "safetensors_file" in each
-            else _raw_entry(_path(folder), name, each)
+            else _raw_entry(local_path(folder), name, each)
             for name, each in (index or {}).items()
         }
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -100,8 +100,8 @@ def is_hub_id(checkpoint: object) -> bool:
     return not os.path.lexists(checkpoint.partition("/")[0]) and not any(map(Path(checkpoint).match, _PATTERNS))
 
 
-def _path(checkpoint: object) -> Path:
-    location = kinds.PATH.read(checkpoint, "The checkpoint")
+def local_path(checkpoint: object) -> Path:
+    location = kinds.PATH.read(checkpoint, "The checkpoint").removeprefix("file://")
     if "://" in location:
         raise PacelineError(f"Weights are read from local files, so download {location} first.")
     return Path(location).expanduser()
