@@ -41,7 +41,8 @@ def play(scenario, name, folder):
     """What the client has on disk afterwards, and what was printed."""
     (home := folder / "home").mkdir()
     (home / "clearml.conf").write_text("sdk.development.report_use_subprocess: false")  # which takes 12 s to end
-    variables = {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home), **SWITCHES}
+    inherited = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    variables = {**inherited, "HOME": str(home), "TMPDIR": str(home), **SWITCHES}
     command = [sys.executable, str(Path(__file__).with_name("scenarios.py")), scenario, name]
     done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
