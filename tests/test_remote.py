@@ -1,5 +1,6 @@
-"""Checkpoints on S3, against moto's server on loopback."""
+"""Checkpoints on S3, against moto's server on loopback, and on stand-ins for what other stores do differently."""
 
+import gc
 import json
 import os
 import re
@@ -16,6 +17,7 @@ import s3fs
 import torch
 from fixtures import make
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 from resuming import Script
 from safetensors.torch import load as load_bytes
 from saving import MANIFEST, Marked, load, save
@@ -23,6 +25,7 @@ from support import PACELINE, assert_all_close, assert_refused, on, write_script
 from test_accelerate_folders import from_accelerate
 
 from paceline import Accelerator, PacelineError
+from paceline.checkpoint.storage import folder_at
 from paceline.config import environment
 from paceline.testing import pool, run
 
@@ -152,6 +155,64 @@ def test_a_file_system_that_is_silent_about_contents_and_refusals_loses_nothing(
     with pytest.raises(PacelineError, match="cannot replace"):
         accelerator.save_state(latest)
     assert accelerator.load_state() == latest
+
+
+class LikeAzure(LocalFileSystem):
+    """adlfs on an account with real folders, when the server is slow to copy."""
+
+    protocol, async_impl, mirror_sync_methods = ("likeazure", "abfs"), True, False
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return LocalFileSystem._strip_protocol(path.removeprefix("likeazure://"))
+
+    def _open(self, path, mode, **options):
+        return Upload(self, path, mode) if mode == "wb" else super()._open(path, mode, **options)
+
+    def cp_file(self, path, target):
+        Path(target).write_bytes(b"")
+
+    def rm_file(self, path):
+        (os.rmdir if self.isdir(path) else os.remove)(path)
+
+    def rmdir(self, path):
+        pass
+
+
+class Upload(AbstractBufferedFile):
+    def _upload_chunk(self, final=False):
+        if final:
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+            Path(self.path).write_bytes(self.buffer.getvalue())
+        return final
+
+
+@pytest.fixture
+def like_azure(tmp_path):
+    fsspec.register_implementation("likeazure", LikeAzure, clobber=True)
+    return f"likeazure://{tmp_path}"
+
+
+def test_a_store_with_slow_copies_and_real_folders_loses_and_leaves_nothing(like_azure, tmp_path):
+    marked = Marked(Accelerator(project_dir=like_azure, keep_checkpoints=1, tune=False))
+    marked.save(1)
+    marked.save(3, marked.save(2))
+    (kept,) = (tmp_path / "checkpoints").iterdir()
+    assert marked.load() == 3 and len(list(kept.iterdir())) == 2
+
+
+def test_a_copy_that_breaks_off_leaves_the_old_file(like_azure, tmp_path):
+    (tmp_path / "old").write_bytes(b"whole")
+    with pytest.raises(FileNotFoundError):
+        folder_at(like_azure).replace("unreadable", "old")
+    gc.collect()
+    assert (tmp_path / "old").read_bytes() == b"whole"
+
+
+def test_gcsfs_is_not_given_what_looks_like_a_version():
+    with mock.patch("fsspec.url_to_fs", return_value=(LocalFileSystem(), "bucket/run#1/")) as url_to_fs:
+        assert folder_at("gs://bucket/run#1").location == "gs://bucket/run#1"
+    url_to_fs.assert_called_once_with("gs://bucket/run#1/")
 
 
 def test_loading_on_hosts_that_have_no_local_ranks(bucket):

@@ -139,7 +139,7 @@ class RemoteFolder(Folder):
         return str(self._system.unstrip_protocol(self._path))  # without any password
 
     def __truediv__(self, name: str) -> "RemoteFolder":
-        return RemoteFolder(f"{self.location}/{name}", self._system, self._at(name))
+        return type(self)(f"{self.location}/{name}", self._system, self._at(name))
 
     def names(self) -> list[str]:
         self._system.invalidate_cache()
@@ -164,7 +164,7 @@ class RemoteFolder(Folder):
 
     def replace(self, name: str, target: str) -> None:
         if self._is_object_store:
-            self._system.cp_file(self._at(name), self._at(target))
+            self._copy(name, target)
             self.remove(name)
         else:
             self._system.mv(self._at(name), self._at(target))
@@ -176,9 +176,10 @@ class RemoteFolder(Folder):
             self._system.rm_file(self._at(name))
 
     def remove_if_empty(self) -> None:
+        """Some object stores have real folders too. A data folder that stayed there would count as damage."""
         with suppress(OSError):
-            if not (self._is_object_store or self.names()):  # Arrow's `rmdir`, as on HDFS, takes the contents too
-                self._system.rmdir(self._path)
+            if not self.names():  # Arrow's `rmdir`, as on HDFS, takes the contents too
+                self._remove_empty()
 
     def sync(self) -> None:
         """A store has an object for good once its upload has returned."""
@@ -187,8 +188,28 @@ class RemoteFolder(Folder):
         file: BinaryIO = self._system.open(self._at(name), "wb")
         return file
 
+    def _copy(self, name: str, target: str) -> None:
+        self._system.cp_file(self._at(name), self._at(target))
+
+    def _remove_empty(self) -> None:
+        self._system.rmdir(self._path)
+
     def _at(self, name: str) -> str:
         return f"{self._path}/{name}"
+
+
+class AzureFolder(RemoteFolder):
+    def _copy(self, name: str, target: str) -> None:
+        """adlfs only starts a copy. Its target is empty until it ends, and stays so if the source goes first."""
+        with self._create(target) as file:
+            try:
+                self.checksum(name, copy=file)
+            except BaseException:
+                file.closed = True  # type: ignore[misc]  # closing would commit the part that has arrived
+                raise
+
+    def _remove_empty(self) -> None:
+        self._system.rm_file(self._path)  # its `rmdir` is for containers alone
 
 
 def folder_at(location: object) -> Folder:
@@ -198,12 +219,14 @@ def folder_at(location: object) -> Folder:
         return LocalFolder(Path(text.removeprefix("file://")).expanduser().absolute())
     import fsspec
 
+    scheme = text.partition("://")[0]
     try:
-        return RemoteFolder(text, *fsspec.url_to_fs(text))
+        # Without the slash, gcsfs takes `run#1` for a version of `run`.
+        system, path = fsspec.url_to_fs(text + "/" * (scheme in ("gs", "gcs")))
     except (ImportError, ValueError) as error:
-        scheme = text.partition("://")[0]
         advice = " Run: pip install 'paceline[s3]'" * (scheme == "s3" and isinstance(error, ImportError))
         raise PacelineError(f"Cannot use a {scheme}:// folder: {str(error).rstrip('.')}.{advice}") from error
+    return (AzureFolder if "abfs" in system.protocol else RemoteFolder)(text, system, path)
 
 
 @contextmanager
