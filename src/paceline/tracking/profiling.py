@@ -12,6 +12,7 @@ import torch
 
 from paceline.config import kinds
 from paceline.config.errors import PacelineError, suggest
+from paceline.tracking.remote import open_folder
 
 
 def choose_folder(folder: object, project_dir: str | None) -> str:
@@ -47,12 +48,8 @@ def profiling(
 
 def _open(folder: str) -> Callable[[Path], None]:
     """Returns what copies a file into the folder."""
-    import fsspec
-
     with _writing_in(folder):
-        system, path = fsspec.url_to_fs(folder)
-        if not system.async_impl:  # where it would make a mistyped bucket
-            system.makedirs(path, exist_ok=True)
+        system, path = open_folder(folder)
 
     def store(file: Path) -> None:
         with _writing_in(folder):

@@ -35,7 +35,7 @@ class Adapter(GeneralTracker, ABC):
         self._run_id: str | None = None
         self._highest_step = -1
         self._is_finished = False
-        self._left_out: set[str] = set()
+        self._said: set[str] = set()
 
     @abstractmethod
     def _open(self, run_id: str | None) -> tuple[Any, str]:
@@ -52,6 +52,9 @@ class Adapter(GeneralTracker, ABC):
 
     def _flush(self) -> None:
         """Most clients send their values by themselves, also at exit."""
+
+    def fail(self, error: BaseException) -> None:
+        """The script has crashed with the run open. Most clients see that for themselves."""
 
     def _abandon(self) -> None:
         """Leave a run that was opened before `load_state` named another."""
@@ -126,7 +129,8 @@ class Adapter(GeneralTracker, ABC):
         if not self._is_finished:
             self.open()  # a run that logged nothing still has its settings
             self._is_finished = True
-            self._close()
+            with shielded():
+                self._close()
 
     def state_dict(self) -> dict[str, Any]:
         """It opens no run, since it may be read just before `load_state_dict`, to undo that."""
@@ -135,10 +139,13 @@ class Adapter(GeneralTracker, ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         is_open = self.is_open
         if is_open and state["run"] in (None, self._run_id):
-            return  # one of this run's own checkpoints, such as its best
+            # One of this run's own checkpoints: its best, or its latest where the script has named the run.
+            self._advance(state["step"])
+            return
         try:
             if is_open:
-                self._abandon()
+                with shielded():
+                    self._abandon()
         finally:
             self._run, self._run_id, self._highest_step, self._is_finished = None, state["run"], state["step"], False
         if is_open and self.has_current_run:
@@ -161,9 +168,13 @@ class Adapter(GeneralTracker, ABC):
         for name, value in flatten(values):
             if isinstance(value, kinds):
                 yield name, int(value) if isinstance(value, bool) else value
-            elif value is not None and name not in self._left_out:
-                self._left_out.add(name)
-                report(f"The {self.name} tracker leaves out {name!r}, since it cannot hold a {type(value).__name__}.")
+            elif value is not None:
+                self._say_once(f"leaves out {name!r}, since it cannot hold a {type(value).__name__}")
+
+    def _say_once(self, deed: str) -> None:
+        if deed not in self._said:
+            self._said.add(deed)
+            report(f"The {self.name} tracker {deed}.")
 
     def _require_accepted(self, function: Callable[..., Any]) -> None:
         parameters = inspect.signature(function).parameters

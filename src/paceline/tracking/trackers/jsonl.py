@@ -12,11 +12,12 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from paceline.tracking.remote import open_folder
 from paceline.tracking.trackers.adapter import Adapter, new_id
+from paceline.tracking.trackers.pacing import BETWEEN_UPLOADS, Pace
 from paceline.tracking.trackers.values import as_json
 
 _LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
-_BETWEEN_UPLOADS, _REST_FOR_EACH_SECOND = 10.0, 50
 
 
 def file_name(project_name: str) -> str:
@@ -55,34 +56,29 @@ class RemoteLines(LocalLines):
     """Object stores cannot append, so a local copy grows and is uploaded now and then."""
 
     def __init__(self, url: str) -> None:
-        import fsspec
-
-        self._system, self._path = fsspec.url_to_fs(url)
-        if not self._system.async_impl:  # where it would make a mistyped bucket
-            self._system.makedirs(self._path.rpartition("/")[0], exist_ok=True)
+        parent, _, name = url.rpartition("/")
+        self._system, folder = open_folder(parent)
+        self._path = f"{folder}/{name}"
         copy: Any = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._system.invalidate_cache()
         with suppress(FileNotFoundError), self._system.open(self._path, "rb") as earlier:
             copy.write(earlier.read())
         self._begin(copy)
-        self._due, self._is_behind = 0.0, False
+        self._pace, self._is_behind = Pace(BETWEEN_UPLOADS), False
 
     def add(self, line: str) -> None:
         super().add(line)
         self._is_behind = True
-        if time.monotonic() >= self._due:
+        if self._pace.is_due:
             self.flush()
 
     def flush(self) -> None:
         if not self._is_behind:
             return
-        began = time.monotonic()
-        self._file.seek(0)
-        try:
+        with self._pace.working():
+            self._file.seek(0)
             self._system.pipe_file(self._path, self._file.readall())
-            self._is_behind = False
-        finally:
-            self._due = time.monotonic() + max(_BETWEEN_UPLOADS, (time.monotonic() - began) * _REST_FOR_EACH_SECOND)
+        self._is_behind = False
 
     def close(self) -> None:
         try:
