@@ -4,6 +4,7 @@ import argparse
 import enum
 import json
 import math
+import signal
 import subprocess
 import sys
 import time
@@ -172,6 +173,20 @@ def test_another_project_or_a_second_start_begins_a_new_run(tmp_path):
     trackers.log({"loss": 3})
     assert logged(tmp_path) == [(0, {"loss": 2}), (0, {"loss": 3})]
     assert len({line["run"] for line in lines(tmp_path) if "run" in line}) == 2
+
+
+def test_a_fault_still_ends_the_process_after_a_client_has_caught_it():
+    script = """
+import ctypes, faulthandler, resource, signal
+from paceline.tracking.trackers.shielding import shielded
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+faulthandler.enable()
+with shielded():
+    signal.signal(signal.SIGSEGV, print)  # as ClearML does
+ctypes.string_at(0)
+"""
+    job = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
+    assert job.returncode == -signal.SIGSEGV and "Segmentation fault" in job.stderr
 
 
 @dataclass

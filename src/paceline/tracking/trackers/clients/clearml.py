@@ -1,5 +1,6 @@
 """ClearML."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,11 +31,13 @@ class ClearMLTracker(Adapter):
             options = {
                 "project_name": read_variable("CLEARML_PROJECT") or self.run_name,
                 "task_name": read_variable("CLEARML_TASK") or self.run_name,
+                "reuse_last_task_id": False,  # or it erases the last task of that name, which may be the one to resume
                 **self.init_kwargs,
             }
             if run_id is not None and not isinstance(options.get("continue_last_task"), str):
                 # A number is what ClearML adds to every step. True would add the last one.
                 options |= {"reuse_last_task_id": run_id, "continue_last_task": 0}
+            self.client.Task.set_random_seed(None)  # or it seeds torch, on every device
             task = self.client.Task.init(**options)
         return task, task.id
 
@@ -43,7 +46,10 @@ class ClearMLTracker(Adapter):
 
     def _write(self, values: Mapping[str, Any], step: int, **kwargs: Any) -> None:
         for name, value in self._scalars(values, int | float):
-            self._run.get_logger().report_scalar(*_title_and_series(name), value, step, **kwargs)
+            if math.isfinite(value):
+                self._run.get_logger().report_scalar(*_title_and_series(name), value, step, **kwargs)
+            else:
+                self._say_once(f"leaves out {name!r} where it is {value}, which it would show as 0")
 
     @on_main_process
     def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
