@@ -1,15 +1,17 @@
 """DVCLive. Its folder is the run."""
 
 import csv
-import time
+import json
+import shutil
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from paceline.tracking.trackers.adapter import Adapter, new_id
+from paceline.tracking.trackers.pacing import Pace
 from paceline.tracking.trackers.values import as_json
-
-_REST_FOR_EACH_SECOND = 50
 
 
 class DVCLiveTracker(Adapter):
@@ -18,7 +20,9 @@ class DVCLiveTracker(Adapter):
 
     def __init__(self, run_name: str | None = None, live: Any = None, **kwargs: Any) -> None:
         super().__init__(run_name, **kwargs)
-        self._given, self._sync_due = live, 0.0
+        self._given, self._pace = live, Pace()
+        self._earlier: tempfile.TemporaryDirectory[str] | None = None
+        """A copy of the run that a new one has erased, which `load_state` may yet ask for."""
         self._continued: set[str] | None = None
         """In a resumed run, the metrics that have been logged since."""
 
@@ -27,8 +31,16 @@ class DVCLiveTracker(Adapter):
 
     def _open(self, run_id: str | None) -> tuple[Any, str]:
         self._continued = None if run_id is None else set()
-        options = self.init_kwargs if run_id is None else self.init_kwargs | {"resume": True}
-        return self._given or self.client.Live(**options), run_id or new_id()
+        self._earlier = None
+        if self._given:
+            return self._given, run_id or new_id()
+        folder = Path(self.init_kwargs.get("dir", "dvclive"))
+        if run_id is not None:
+            _remove_torn(folder)
+            return self.client.Live(**self.init_kwargs | {"resume": True}), run_id
+        self._earlier = tempfile.TemporaryDirectory(prefix="paceline-")
+        _copy_run(folder, Path(self._earlier.name))
+        return self.client.Live(**self.init_kwargs), new_id()
 
     def _store(self, config: dict[str, Any]) -> None:
         self._run.log_params(as_json(config))
@@ -39,21 +51,44 @@ class DVCLiveTracker(Adapter):
             if self._continued is not None and name not in self._continued:
                 self._continued.add(name)
                 _cut_history(Path(self._run.plots_dir, "metrics", f"{name}.tsv"), step)
-            self._run.log_metric(name, value, **kwargs)
-        if time.monotonic() >= self._sync_due:
+            with suppress(AttributeError):  # the history has it, but the summary cannot put `loss/a` under a number
+                self._run.log_metric(name, value, **kwargs)
+        if self._pace.is_due:
             self._flush()
 
     def _flush(self) -> None:
         """It reads the whole history again, which is too slow for every step."""
-        began = time.monotonic()
-        self._run.sync()
-        self._sync_due = time.monotonic() + (time.monotonic() - began) * _REST_FOR_EACH_SECOND
+        with self._pace.working():
+            self._run.sync()
 
     def _abandon(self) -> None:
         """Ending it would save an experiment in git."""
+        if self._earlier:
+            _copy_run(Path(self._earlier.name), Path(self._run.dir))
 
     def _close(self) -> None:
         self._run.end()
+
+
+def _copy_run(source: Path, target: Path) -> None:
+    """Only what a new run erases, since the folder may also hold models."""
+    with suppress(FileNotFoundError):
+        shutil.copytree(source / "plots", target / "plots", dirs_exist_ok=True)
+    for name in ("metrics.json", "params.yaml"):
+        with suppress(FileNotFoundError):
+            shutil.copy(source / name, target)
+
+
+def _remove_torn(folder: Path) -> None:
+    """DVCLive rewrites these in place, and cannot resume from what a kill leaves of them."""
+    with suppress(FileNotFoundError):
+        try:
+            json.loads((folder / "metrics.json").read_bytes())
+        except ValueError:
+            (folder / "metrics.json").unlink()
+    with suppress(FileNotFoundError):
+        if not (folder / "params.yaml").stat().st_size:
+            (folder / "params.yaml").unlink()
 
 
 def _cut_history(path: Path, step: int) -> None:
