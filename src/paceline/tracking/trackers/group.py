@@ -1,9 +1,11 @@
 """The trackers of one `Accelerator`. Nothing here is collective."""
 
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +48,7 @@ class Trackers:
         self._waiting: deque[_Entry] = deque()
         self._to_continue: dict[str, Any] = {}
         self._ended: dict[str, Any] = {}
-        self._has_said_idle = False
+        self._has_said_idle = self._has_waited = False
 
     @property
     def running(self) -> list[Any]:
@@ -74,7 +76,8 @@ class Trackers:
                 raise PacelineError(f"The {name} tracker cannot start. {describe(error)}.") from error
             self._started.append(Guarded(name, tracker))
         self._to_continue = {}
-        before_exit(self.flush)  # ahead of the clients' own exit handlers
+        self._has_waited = False
+        before_exit(partial(self._at_exit, getattr(sys, "last_value", None)))  # ahead of the clients' exit handlers
 
     def log(self, values: Mapping[str, Any], step: Any = None, log_kwargs: Options | None = None) -> None:
         if type(values) is not dict and not isinstance(values, Mapping):
@@ -90,8 +93,10 @@ class Trackers:
             if not copies and not self._waiting:
                 self._write(values, step, options)
                 return
-            if not self._waiting:
+            if not self._has_waited:
+                self._has_waited = True
                 self.open()  # it may be too late for that at exit
+                before_exit(self.flush)  # again, since Comet's exit handler is now ahead of the first
             options = {name: dict(each) for name, each in options.items()}
             self._waiting.append(_Entry(values, copies, step, options, time.time()))
             self._write_waiting(is_patient=False)
@@ -154,6 +159,13 @@ class Trackers:
         for each in self._started:
             if each.name in states:
                 each.call("load_state_dict", states[each.name])
+
+    def _at_exit(self, earlier_error: BaseException | None) -> None:
+        self.flush()
+        if (error := getattr(sys, "last_value", None)) is not earlier_error:
+            for each in self._started:
+                if isinstance(each.tracker, Adapter) and each.tracker.is_open:
+                    each.call("fail", error)
 
     def _states_in(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         """Another project's checkpoint is where a new run begins, as in fine-tuning."""

@@ -76,6 +76,10 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
         yield f"{prefix}{name}", value
 
 
+def with_text_names(values: Mapping[Any, Any]) -> dict[str, Any]:
+    return {name if isinstance(name, str) else str(name): value for name, value in values.items()}
+
+
 def as_json(value: Any) -> Any:
     """The nearest thing that strict JSON can hold. `float` reads the texts for NaN and the infinities."""
     if isinstance(value, Tensor | np.ndarray | np.generic):

@@ -2,13 +2,19 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from paceline.config.environment import read_variable
+from paceline.config.system import IS_WINDOWS
 from paceline.tracking.trackers.adapter import Adapter
 from paceline.tracking.trackers.protocol import on_main_process
+from paceline.tracking.trackers.shielding import keeping_draws
 from paceline.tracking.trackers.values import flatten
+
+_REFUSED = re.compile(r"[^\w./ -]" if IS_WINDOWS else r"[^\w./ :-]")
+_LONGEST_NAME = 250
 
 
 class MLflowTracker(Adapter):
@@ -59,7 +65,7 @@ class MLflowTracker(Adapter):
 
     def _store(self, config: dict[str, Any]) -> None:
         """MLflow never lets a parameter change, and a resumed script's arguments often do. Those become tags."""
-        from_config = {name: str(value) for name, value in flatten(config)}
+        from_config = {self._allowed(name): str(value) for name, value in flatten(config)}
         kept = self.client.get_run(self._run_id).data.params
         if new := {name: text for name, text in from_config.items() if name not in kept}:
             self.client.log_params(new, run_id=self._run_id)
@@ -68,8 +74,17 @@ class MLflowTracker(Adapter):
                 self.client.MlflowClient().set_tag(self._run_id, f"resumed.{name}", text)
 
     def _write(self, values: Mapping[str, Any], step: int, **kwargs: Any) -> None:
-        if numbers := dict(self._scalars(values, int | float)):
-            self.client.log_metrics(numbers, step=step, run_id=self._run_id, **kwargs)
+        if numbers := {self._allowed(name): value for name, value in self._scalars(values, int | float)}:
+            with keeping_draws():  # it draws how long to wait before it tries again
+                self.client.log_metrics(numbers, step=step, run_id=self._run_id, **kwargs)
+
+    def _allowed(self, name: str) -> str:
+        """For one name that it refuses, MLflow drops all the values of the call."""
+        parts = _REFUSED.sub("_", name)[:_LONGEST_NAME].split("/")
+        allowed = "/".join(part for part in parts if part.strip(".")) or "_"
+        if allowed != name:
+            self._say_once(f"writes {name!r} as {allowed!r}, since it cannot hold that name")
+        return allowed
 
     @on_main_process
     def log_figure(self, figure: Any, artifact_file: str, **save_kwargs: Any) -> None:
@@ -90,8 +105,12 @@ class MLflowTracker(Adapter):
         if self._is_new and is_empty:
             service.delete_run(self._run_id)  # MLflow keeps it among the deleted runs
 
-    def _close(self) -> None:
+    def fail(self, error: BaseException) -> None:
+        """MLflow's own exit handler would call it finished."""
+        self._close("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+
+    def _close(self, status: str = "FINISHED") -> None:
         if (active := self.client.active_run()) and active.info.run_id == self._run_id:
-            self.client.end_run()
+            self.client.end_run(status)
         else:  # each thread has its own active run, and the script may have ended or nested it
-            self.client.MlflowClient().set_terminated(self._run_id)
+            self.client.MlflowClient().set_terminated(self._run_id, status)

@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.tracking.trackers.adapter import Adapter
 from paceline.tracking.trackers.protocol import on_main_process
+from paceline.tracking.trackers.values import flatten
 
 
 class SwanLabTracker(Adapter):
@@ -27,7 +28,7 @@ class SwanLabTracker(Adapter):
 
     def _write(self, values: Mapping[str, Any], step: int, **kwargs: Any) -> None:
         text = self.client.Text
-        items = {name: text(value) if isinstance(value, str) else value for name, value in values.items()}
+        items = {name: text(value) if isinstance(value, str) else value for name, value in flatten(values)}
         self._run.log(items, step=step, **kwargs)
 
     @on_main_process

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.tracking.trackers.adapter import Adapter
+from paceline.tracking.trackers.adapter import Adapter, new_id
+from paceline.tracking.trackers.values import with_text_names
 
 
 class TrackioTracker(Adapter):
@@ -18,6 +19,8 @@ class TrackioTracker(Adapter):
         options = {"project": self.run_name, **self.init_kwargs}
         if run_id is not None:
             options |= {"name": run_id, "resume": "must"}
+        elif not options.get("name"):  # its own are numbered, so jobs that start together get the same
+            options["name"] = f"{self.run_name}-{new_id()[:8]}"
         run = self.client.init(**options)
         return run, run.name
 
@@ -25,7 +28,7 @@ class TrackioTracker(Adapter):
         self._run.config.update(config)
 
     def _write(self, values: Mapping[str, Any], step: int, **kwargs: Any) -> None:
-        self._run.log(dict(values), step=step, **kwargs)
+        self._run.log(with_text_names(values), step=step, **kwargs)
 
     def _close(self) -> None:
         self._run.finish()

@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.tracking.trackers.adapter import Adapter
 from paceline.tracking.trackers.protocol import on_main_process
+from paceline.tracking.trackers.values import with_text_names
 
 
 class WandBTracker(Adapter):
@@ -38,11 +39,15 @@ class WandBTracker(Adapter):
         elif self._is_just_resumed and self._run.step <= self._highest_step:  # offline, its count begins again
             step, kwargs = self._highest_step + 1, {"commit": True, **kwargs}
         self._is_just_resumed = False
-        self._run.log(dict(values), step=step, **kwargs)
+        self._run.log(with_text_names(values), step=step, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         return state | {"step": max(state["step"], self._run.step - 1)} if self.is_open else state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._is_just_resumed = True  # also where the script has named the run, which is then open already
 
     @on_main_process
     def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
