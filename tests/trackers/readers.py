@@ -73,7 +73,7 @@ def read_trackio(runs):
 
     for found in SQLiteStorage.get_run_records("digits"):
         run = runs[found["id"]]
-        run["config"] = SQLiteStorage.get_run_config("digits", run_id=found["id"])
+        run["config"], run["name"] = SQLiteStorage.get_run_config("digits", run_id=found["id"]), found["name"]
         for row in SQLiteStorage.get_logs("digits", run_id=found["id"]):
             for name, value in row.items():
                 run[name].append((row["step"], value))

@@ -1,5 +1,6 @@
 """Each tracker with its real client. These need the environment that tests/trackers/requirements.txt describes."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ if not set(catalog.installed_clients()) - {"tensorboard"}:
 
 NAMES = ["mlflow", "comet_ml", "tensorboard", "wandb", "trackio", "aim", "clearml", "dvclive", "swanlab"]
 OTHERS = [("direct", "mlflow"), ("direct", "wandb"), ("killed", "aim"), ("url", "tensorboard")]
+OTHERS += [("crash", "mlflow"), ("early", "dvclive"), ("writer", "tensorboard")]
 LACKING = {"aim"} if sys.version_info >= (3, 13) else set()  # it has no builds for these
 UNBROKEN = [[step, step] for step in range(7)]
 
@@ -90,7 +92,44 @@ def test_tensorboard_has_a_writer_and_draws_a_dict_in_one_chart(played):
 
 
 def test_dvclive_has_its_summary(played):
-    assert the_run(played, "dvclive")["summary"] == {"loss": 6, "note": "hello", "late": 7, "step": 6}
+    assert the_run(played, "dvclive")["summary"].items() >= {"loss": 6, "note": "hello", "late": 7, "step": 6}.items()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_odd_names_cost_no_values(played, name):
+    run = the_run(played, name)
+    assert (run["recall_5" if name == "mlflow" else "recall@5"], run["5"], run["after"]) == (
+        [[2, 1]],
+        [[2, 1]],
+        [[2, 8]],
+    )
+
+
+def test_clearml_does_not_show_nan_as_zero(played):
+    assert "broken" not in the_run(played, "clearml")
+    assert "leaves out 'broken' where it is nan" in played("resume", "clearml")[1]
+
+
+def test_swanlab_has_a_nested_text(played):
+    assert the_run(played, "swanlab")["texts/first"] == [[1, "media"]]
+
+
+def test_trackio_gets_a_name_that_no_other_job_has(played):
+    assert re.fullmatch("digits-[0-9a-f]{8}", the_run(played, "trackio")["name"])
+
+
+def test_an_mlflow_run_that_the_script_names_keeps_its_steps_and_fails_with_it(played):
+    run = the_run(played, "mlflow", "crash")
+    assert (run["loss"], run["status"]) == (UNBROKEN[:4], "FAILED")
+    assert "the draws were kept: True" in played("crash", "mlflow")[1]
+
+
+def test_dvclive_keeps_its_history_through_a_log_before_the_load_and_a_torn_summary(played):
+    assert the_run(played, "dvclive", "early")["loss"] == UNBROKEN[:4]
+
+
+def test_a_resume_keeps_what_the_script_gave_to_tensorboards_writer(played):
+    assert the_run(played, "tensorboard", "writer")["loss"] == [*UNBROKEN[:4], [4, 100]]
 
 
 def test_a_script_may_call_mlflow_itself_and_leaves_no_empty_run(played):
@@ -110,7 +149,7 @@ def test_a_killed_run_continues_and_one_that_is_gone_is_replaced(played):
 
 def test_tensorboard_writes_to_a_url(played):
     run = the_run(played, "tensorboard", "url")
-    assert (run["loss"], run["config"]) == ([[1, 1]], {"lr": 0.5})
+    assert (run["loss"], run["config"]) == ([[1, 1], [2, 2]], {"lr": 0.5})
 
 
 def test_a_misspelt_option_is_an_error_at_the_start(played):
