@@ -7,7 +7,7 @@ then moved out. Old ones that the script's hooks are about to overwrite are move
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,13 +77,11 @@ class Publication:
             _remove_data(self.folder, self.data.path.name)
 
 
-def locked(folder: LocalFolder, is_writer: bool) -> AbstractContextManager[None]:
-    """A reader must not settle a save that is under way."""
-    return disk.locked(folder.path, is_writer)
-
-
 def settle(folder: LocalFolder) -> dict[str, Any]:
-    """Put each file under its own name, and return the manifest. Empty, unless there is one of this format."""
+    """Put each file under its own name, and return the manifest. Empty, unless there is one of this format.
+
+    The caller must hold the folder's lock, or it could settle a save that is under way.
+    """
     content = manifest.read(folder) if manifest.NAME in folder.names() else {}
     if content.get("format") != 2:
         return {}

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from paceline.checkpoint import foreign, manifest, publishing
+from paceline.checkpoint import disk, foreign, manifest, publishing
 from paceline.checkpoint.manifest import DamageError, damage
 from paceline.checkpoint.saved import Checkpoint, Saved
 from paceline.checkpoint.series import holds_checkpoint, was_committed
@@ -91,7 +91,7 @@ def require_accelerates(folder: Folder, names: list[str]) -> None:
 def _read_named(folder: Folder, local: LocalFolder, published: dict[str, Any]) -> Saved:
     if not published:
         return foreign.AccelerateFolder(folder, local.path)
-    with publishing.locked(local, is_writer=False):
+    with disk.locked(local.path, is_exclusive=False):
         publishing.settle(local)
         publishing.verify(local, published["files"], filter(foreign.is_file, published["files"]))
         return foreign.AccelerateFolder(folder, local.path, [*published["files"], *published["others"]])

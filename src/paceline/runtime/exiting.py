@@ -14,8 +14,13 @@ def is_exiting() -> bool:
     return not threading.main_thread().is_alive()
 
 
+def last_error() -> BaseException | None:
+    """The one that Python, or the launcher, has printed."""
+    return getattr(sys, "last_value", None)
+
+
 def has_crashed() -> bool:
-    return is_exiting() and hasattr(sys, "last_value")
+    return is_exiting() and last_error() is not None
 
 
 def before_exit(callback: Callable[[], object]) -> None:

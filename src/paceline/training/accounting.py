@@ -19,7 +19,7 @@ from paceline.checkpoint.storage import Folder, folder_at
 from paceline.config.clock import COUNTS, PHASES, clock
 from paceline.config.settings import SETTINGS, Config
 from paceline.config.system import IS_MACOS, IS_WINDOWS
-from paceline.runtime.exiting import before_exit
+from paceline.runtime.exiting import before_exit, last_error
 from paceline.runtime.world import World
 
 FORMAT = 1
@@ -47,7 +47,7 @@ class Recorder:
         self._starts, self._name = folder_at(project_dir) / "timing", f"{world.rank}.json"
         self._folder, self._prunes = self._starts / world.start, world.rank == 0
         self._facts = _facts(world, device, config)
-        self._has_warned, self._closing, self._earlier_error = False, threading.Event(), _last_error()
+        self._has_warned, self._closing, self._earlier_error = False, threading.Event(), last_error()
         stream: Any = None if device.type == "cpu" else torch.accelerator.current_stream(device)
         clock.start(self._read, (lambda: not stream.query()) if hasattr(stream, "query") else bool)
         self._began, self._spacing = clock.since, _FIRST_SECONDS
@@ -62,7 +62,7 @@ class Recorder:
             clock.due, clock.thread = 0, None
             clock.charge(0)
             self._facts["state"] = "ended"
-            if (error := _last_error()) is not self._earlier_error:
+            if (error := last_error()) is not self._earlier_error:
                 self._facts |= {"state": "failed", "error": f"{type(error).__name__}: {error}"[:2000]}
             self._closing.set()
             self._thread.join()
@@ -131,11 +131,6 @@ def _prune(starts: Folder) -> None:
         for name in (each for each in (starts / start).names() if each.partition(".json")[0].isdigit()):
             (starts / start).remove(name)
         (starts / start).remove_if_empty()
-
-
-def _last_error() -> BaseException | None:
-    """The one that Python, or the launcher, has printed."""
-    return getattr(sys, "last_value", None)
 
 
 def _peak_memory() -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.checkpoint import foreign, manifest, publishing
+from paceline.checkpoint import disk, foreign, manifest, publishing
 from paceline.checkpoint.manifest import DamageError
 from paceline.checkpoint.reading import on_all, opened, require_accelerates
 from paceline.checkpoint.series import Series
@@ -51,7 +51,7 @@ def load_newest(run: Members, series: Series, options: Options) -> LocalFolder:
 
 @torch.inference_mode(False)
 def load(run: Members, folder: LocalFolder, options: Options) -> None:
-    with publishing.locked(folder, is_writer=False):
+    with disk.locked(folder.path, is_exclusive=False):
         published = _verified(run, folder)
         if not published and manifest.NAME in folder.names():
             with opened(run.engine.world, folder, run.engine.layout.device, None) as saved:

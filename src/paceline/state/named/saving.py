@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.checkpoint import foreign, publishing
+from paceline.checkpoint import disk, foreign, publishing
 from paceline.checkpoint.publishing import Files, Publication
 from paceline.checkpoint.series import Series, holds_checkpoint
 from paceline.checkpoint.storage import LocalFolder, failing_as
@@ -102,7 +102,7 @@ def _begin(folder: LocalFolder, stack: ExitStack) -> Publication:
 
     with failing_as(f"Could not save a checkpoint in {folder}"):
         folder.make()
-        stack.enter_context(publishing.locked(folder, is_writer=True))
+        stack.enter_context(disk.locked(folder.path, is_exclusive=True))
         publication = Publication(folder)
         stack.push(abandon)
         publication.begin()

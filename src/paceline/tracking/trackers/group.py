@@ -1,6 +1,5 @@
 """The trackers of one `Accelerator`. Nothing here is collective."""
 
-import sys
 import threading
 import time
 from collections import deque
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paceline.config.errors import PacelineError, suggest
-from paceline.runtime.exiting import before_exit
+from paceline.runtime.exiting import before_exit, last_error
 from paceline.tracking.trackers import catalog
 from paceline.tracking.trackers.adapter import Adapter
 from paceline.tracking.trackers.jsonl import JsonLinesTracker
@@ -77,7 +76,7 @@ class Trackers:
             self._started.append(Guarded(name, tracker))
         self._to_continue = {}
         self._has_waited = False
-        before_exit(partial(self._at_exit, getattr(sys, "last_value", None)))  # ahead of the clients' exit handlers
+        before_exit(partial(self._at_exit, last_error()))  # ahead of the clients' exit handlers
 
     def log(self, values: Mapping[str, Any], step: Any = None, log_kwargs: Options | None = None) -> None:
         if type(values) is not dict and not isinstance(values, Mapping):
@@ -162,7 +161,7 @@ class Trackers:
 
     def _at_exit(self, earlier_error: BaseException | None) -> None:
         self.flush()
-        if (error := getattr(sys, "last_value", None)) is not earlier_error:
+        if (error := last_error()) is not earlier_error:
             for each in self._started:
                 if isinstance(each.tracker, Adapter) and each.tracker.is_open:
                     each.call("fail", error)
