@@ -31,6 +31,8 @@ class Plain:
     def prepare_data_loader(self, loader, **_):
         return loader
 
+    prepare_model = prepare_data_loader
+
     def get_state_dict(self, model):
         return model.state_dict()
 

@@ -240,3 +240,14 @@ def test_a_mapping_that_wraps_a_dict_is_left_as_it_was():
             return len(own["ids"]), len(whole["ids"])
 
     assert on(2, script) == [(2, 4)] * 2
+
+
+def test_total_of_a_loop_with_filler_is_refused_unless_the_script_left_that_out():
+    def script(accelerator, samples=7, leaves_out=False):
+        loader = accelerator.prepare(ids(samples, 3))
+        total = sum(len(batch[: loader.share_size] if leaves_out else batch) for batch in loader)
+        return accelerator.reduce(total)
+
+    assert_refused(2, script, "ran filler", "gather_for_metrics")
+    assert on(2, script, 7, True) == [7, 7]
+    assert on(2, script, 8) == [8, 8]

@@ -153,6 +153,58 @@ def test_a_sharded_model_may_return_a_weight_or_any_object(returns, loss):
     assert_all_close(in_layout("shard", script), expected(script))
 
 
+def by_parts(model, x):
+    for part in (model.stem, *model.blocks, model.head):
+        x = part(x)
+    return x
+
+
+@pytest.mark.parametrize("layout", ["shard", "shard x tensor"])
+def test_parts_of_a_sharded_model_may_be_called_from_outside(layout):
+    def loss_of(model, x, y):
+        return (by_parts(model, x) + model(x) - y).square().mean()
+
+    def script(accelerator):
+        trained = train(accelerator, Tower, model := Tower(), loss_of=loss_of)
+        with torch.no_grad():
+            return trained, by_parts(model, torch.ones(1, 4).double())
+
+    assert_all_close(in_layout(layout, script), expected(script))
+
+
+def test_a_sharded_encoder_decoder_generates():
+    def script(accelerator):
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        torch.manual_seed(0)
+        config = T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2, decoder_start_token_id=0)
+        model = accelerator.prepare(T5ForConditionalGeneration(config).double().eval())
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(torch.tensor([[2, 3, 4]]), **options).logits
+
+    assert_all_close(in_layout("shard", script), expected(script))
+
+
+def test_a_model_that_stays_whole_takes_a_gradient_penalty():
+    def script(accelerator):
+        maker, critic = Tower(), nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).double()
+        accelerator.prepare_model(critic, shard=False)
+        assert {type(each) for each in critic.parameters()} == {nn.Parameter}
+
+        def loss_of(model, x, y):
+            (slope,) = torch.autograd.grad(critic(y.requires_grad_()).sum(), y, create_graph=True)
+            return critic(model(x)).mean() + slope.square().sum(1).mean()
+
+        def optimizer(parameters):
+            return optim.SGD([*parameters, *critic.parameters()], 0.1)
+
+        return train(accelerator, Tower, maker, make_optimizer=optimizer, loss_of=loss_of), critic.state_dict()
+
+    assert_all_close(in_layout("shard", script), expected(script))
+    assert_refused(2, script, "cannot be combined", parallelism=Parallelism(pipeline=2))
+    assert_refused(2, lambda a: a.prepare_model(a.prepare(Tower()), shard=False), "first", parallelism=SHARD)
+
+
 class Assigning(optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {})

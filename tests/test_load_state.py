@@ -1,8 +1,14 @@
 """What `load_state` takes, and what it refuses before any state changes."""
 
+import copy
+import io
 import json
 import random
 import warnings
+from collections import Counter
+from contextlib import redirect_stderr
+from dataclasses import dataclass, field, make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +18,7 @@ from saving import MANIFEST, save
 from support import assert_all_close, assert_refused, ids, on
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
 
 from paceline import PacelineError
 
@@ -277,3 +284,59 @@ def test_skipped_model_keeps_its_gradients_and_its_optimizer_is_still_checked(tm
 
     on(1, script, 3)
     assert on(1, script, 5) == [[1] * 5]
+
+
+@dataclass(slots=True)
+class Best:
+    score: float = 0.0
+    losses: list = field(default_factory=list)
+
+
+def test_dataclasses_dicts_and_namespaces_are_saved_whole(tmp_path):
+    def script(accelerator):
+        records = [Best(0.5, [1.0]), {"step": 3}, Counter(seen=2), SimpleNamespace(step=3)]
+        saved = copy.deepcopy(records)
+        accelerator.register_for_checkpointing(*records)
+        accelerator.save_state(tmp_path)
+        records[0].losses.append(2.0)
+        records[1]["later"] = records[2]["seen"] = records[3].step = 9
+        accelerator.load_state(tmp_path)
+        assert records == saved
+
+    def renamed(accelerator):
+        accelerator.register_for_checkpointing(make_dataclass("Other", ["score"])(0), {}, {}, {})
+        accelerator.load_state(tmp_path)
+
+    on(2, script)
+    assert_refused(1, renamed, "a field losses")
+
+
+def test_load_state_says_what_it_found(tmp_path):
+    def script(accelerator):
+        with redirect_stderr(io.StringIO()) as said:
+            accelerator.load_state(), accelerator.save_state(), accelerator.load_state()
+        return said.getvalue()
+
+    lines = f"paceline: there is no checkpoint to load yet\npaceline: loaded {tmp_path}/checkpoints/checkpoint_0\n"
+    assert on(2, script, project_dir=tmp_path, quiet=False) == [lines, ""]
+
+
+@pytest.mark.parametrize("split_batches", [True, False])
+def test_position_counts_on_through_a_resume(tmp_path, split_batches):
+    def script(accelerator, saves):
+        model, loader = layers(3), accelerator.prepare(DataLoader(range(8), 2 if split_batches else 1))
+        optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))[1]
+        if not saves:
+            accelerator.load_state(tmp_path)
+        seen = []
+        for _ in range(2):
+            for number, _ in enumerate(loader, loader.position):
+                optimizer.step()
+                seen.append((number, loader.position))
+                if saves and len(seen) == 3:
+                    accelerator.save_state(tmp_path)
+        return seen
+
+    whole = on(2, script, True, split_batches=split_batches)[0]
+    assert whole == [(0, 1), (1, 2), (2, 3), (3, 4)] * 2
+    assert on(2, script, False, split_batches=split_batches) == [whole[3:]] * 2

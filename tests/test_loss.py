@@ -1,5 +1,7 @@
 """However the loss is written, its gradient is the one-process gradient, or backward says why it cannot be."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,6 +151,71 @@ def test_mean_is_the_one_process_value():
         return values
 
     assert_matches_plain(script)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        entropy,
+        partial(entropy, label_smoothing=0.1),
+        partial(entropy, weight=torch.tensor([1, 2, 5.0]).double()),
+        lambda m, x, y: nn.NLLLoss(ignore_index=0)(m(x).log_softmax(-1).flatten(0, 1), y.flatten().clamp(min=0)),
+    ],
+)
+def test_mean_of_a_cross_entropy_needs_no_graph(loss_of):
+    def script(accelerator):
+        model, loader = accelerator.prepare(network(), DataLoader(token_data(24), 6))
+        with torch.inference_mode():
+            values = [accelerator.mean([loss := loss_of(model, x, y), loss.item()]) for x, y in loader]
+        for x, y in loader:
+            accelerator.backward(model(x).square().mean() + (part := loss_of(model, x, y)))
+            values.append(accelerator.mean(part.item()))
+        return values
+
+    assert_matches_plain(script)
+
+
+@pytest.mark.parametrize("name", ["label smoothing", "mean of a selection"])
+def test_mean_of_a_loss_that_backward_got_divided(name):
+    def script(accelerator):
+        model, loader = accelerator.prepare(network(), DataLoader(token_data(24), 6))
+        values = []
+        for x, y in loader:
+            accelerator.backward((loss := LOSSES[name](model, x, y)) / 3)
+            values.append([accelerator.mean(loss).detach(), accelerator.mean(loss.item())])
+        return values
+
+    assert_matches_plain(script)
+
+
+def test_noting_cross_entropies_leaves_compiling_and_transforms_alone():
+    def script(accelerator):
+        def loss_of(scores, labels):
+            return F.cross_entropy(scores, labels)
+
+        scores, labels = torch.arange(6.0).view(2, 3), torch.tensor([0, 2])
+        compiled = torch.compile(loss_of, fullgraph=True, backend="eager")(scores, labels)
+        return compiled, accelerator.mean(torch.vmap(loss_of)(scores, labels).mean().item())
+
+    assert_matches_plain(script, processes=[2], tolerance=1e-6)
+
+
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_contrastive_loss_over_one_share_is_refused(is_symmetric):
+    def loss_of(model, x, y):
+        queries, keys = F.normalize(model(torch.cat([x, x.flip(1)]))).chunk(2)
+        scores, labels = queries @ keys.T / 0.1, torch.arange(len(x))
+        loss = F.cross_entropy(scores, labels)
+        return (loss + F.cross_entropy(scores.T, labels)) / 2 if is_symmetric else loss
+
+    assert_refused(2, lambda a: fit(a, network(), DataLoader(regression_data(12), 6), loss_of), "contrastive")
+
+
+def test_classifier_with_as_many_classes_as_samples_is_no_contrastive_loss():
+    def loss_of(model, x, y):
+        return F.cross_entropy(F.normalize(model[0](x)) @ F.normalize(model[2].weight).T, y.argmax(1))
+
+    assert_matches_plain(lambda a: fit(a, network(), DataLoader(regression_data(12), 6), loss_of))
 
 
 @pytest.mark.parametrize(

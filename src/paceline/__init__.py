@@ -64,3 +64,7 @@ def __getattr__(name: str) -> Any:
     if name == "testing":
         return import_module("paceline.testing")
     raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "testing"]

@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from paceline.checkpoint.background import PendingSave
+from paceline.checkpoint.storage import folder_at
 from paceline.config import kinds, settings
 from paceline.config.deepspeed import DeepSpeed, adopt
 from paceline.config.errors import PacelineError
@@ -37,6 +39,7 @@ from paceline.tuning.pinning import tune_process
 from paceline.zero.running import Zero
 
 T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
 Location = str | os.PathLike[str]
 
 
@@ -103,6 +106,15 @@ class Accelerator(Processes, Tracking):
         for loader in (each for each in prepared if isinstance(each, PreparedLoader)):
             self._announcer.announce(loader)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def prepare_model(self, model: M, *, shard: bool = True) -> M:
+        """Prepare one model. With `shard=False` it stays whole on every process, while others are sharded."""
+        if not isinstance(model, nn.Module):
+            raise PacelineError(f"prepare_model needs a model, but got {type(model).__name__}.")
+        if not shard:
+            self._preparer.keep_whole(model)
+        self._preparer.prepare([model])
+        return model
 
     def prepare_data_loader(
         self,
@@ -257,10 +269,12 @@ class Accelerator(Processes, Tracking):
 
         `skip` names kinds of state to leave as they are, such as "optimizers" or "loaders".
         """
-        return self._checkpoints.load(path, skip)
+        folder = self._checkpoints.load(path, skip)
+        self._announcer.say(f"loaded {folder_at(folder)}" if folder else "there is no checkpoint to load yet")
+        return folder
 
     def register_for_checkpointing(self, *objects: Any) -> None:
-        """Also save and load these: random generators, or anything with `state_dict` and `load_state_dict`."""
+        """Also save and load dataclasses, dicts, namespaces, random generators, or whatever has a `state_dict`."""
         self._checkpoints.register(objects)
 
     def save_model(self, model: nn.Module, save_directory: Location, max_shard_size: int | str = "10GB") -> None:
@@ -310,11 +324,11 @@ class Accelerator(Processes, Tracking):
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """The "sum", "mean", "min" or "max" over the processes, times `scale`."""
-        loops = self._loops
-        return collectives.reduce(self._team, tensor, reduction, scale, lambda: loops.is_real(loops.share_of(tensor)))
+        counts = partial(self._loops.counts_in_reduction, tensor, reduction)
+        return collectives.reduce(self._team, tensor, reduction, scale, counts)
 
     def mean(self, value: Any, count: float | Tensor | None = None) -> Any:
-        """The global batch's mean, given this process's. It is weighted by `count`, or else as the loss is."""
+        """The global batch's mean, given this process's: weighted by `count`, as a loss is, or else by samples."""
         return self._engine.means.mean(value, count)
 
     def broadcast(self, tensor: Any, from_process: int = 0) -> Any:

@@ -255,6 +255,20 @@ def fsdp_gathered(group: Any) -> list[Tensor]:
     return [each._unsharded_param for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
 
 
+def fsdp_is_idle(module: Any) -> bool:
+    """Neither in a pass, nor gathered by its `unshard`."""
+    is_in_pass = module._get_fsdp_state()._training_state.name != "IDLE"
+    return not (is_in_pass or any(group.is_unsharded for group in fsdp_groups(module)))
+
+
+def fsdp_before_forward(module: Any, args: Any, kwargs: Any) -> Any:
+    return module._get_fsdp_state()._pre_forward(module, args, kwargs)
+
+
+def fsdp_after_forward(module: Any, args: Any, output: Any) -> Any:
+    return module._get_fsdp_state()._post_forward(module, args, output)
+
+
 def gather_before_backward(module: Any, output: Tensor) -> None:
     output.register_hook(module._get_fsdp_state()._pre_backward)
 
@@ -335,6 +349,21 @@ def before_torch_clips(check: Callable[[list[Tensor]], None]) -> None:
         scale(parameters, *args)
 
     vars(nn.utils.clip_grad)["_clip_grads_with_norm_"] = checked
+
+
+def after_cross_entropies(note: Callable[..., None]) -> None:
+    """Show `note` each result of `F.cross_entropy` and `F.nll_loss`, with the arguments after the first."""
+    for name in ("cross_entropy_loss", "nll_loss_nd"):
+
+        def noted(scores: Tensor, *args: Any, _loss: Any = getattr(torch._C._nn, name), **kwargs: Any) -> Any:  # noqa: B008
+            result = _loss(scores, *args, **kwargs)
+            if not kwargs:
+                note(result, *args)
+            return result
+
+        setattr(torch._C._nn, name, noted)
+        if hasattr(torch.jit, "script"):
+            torch.jit._builtins._register_builtin(noted, f"aten::{name}")
 
 
 def before_scripting(choose: Callable[[Any], Any]) -> None:

@@ -16,7 +16,7 @@ from paceline.config.errors import PacelineError, require_same
 from paceline.config.sites import warn
 from paceline.data import dealing, inspection
 from paceline.data.indexed import IndexedReader
-from paceline.data.loops import Loops
+from paceline.data.loops import Loop, Loops
 from paceline.data.progress import Pass, Progress
 from paceline.data.reading import Loaded, Reading, Workers, flag_last
 from paceline.data.replay import Record, Replay
@@ -60,8 +60,7 @@ class PreparedLoader(DataLoader[Any]):
         needs_last: Callable[[], bool],
     ) -> None:
         self.original = loader
-        self.share_size = 0
-        """The real samples in the batch that this process was last given: 0 if it is filler."""
+        self._loop: Loop | None = None
         self._options, self._team, self._loops, self._needs_last = options, team, loops, needs_last
         self._is_stream = isinstance(loader.dataset, IterableDataset) or is_opaque(loader)
         self.is_presplit = False
@@ -106,6 +105,19 @@ class PreparedLoader(DataLoader[Any]):
     def epoch(self) -> int:
         """How many passes have run to their end. In a run with an optimizer, how many training passes are over."""
         return self.progress.epoch
+
+    @property
+    def position(self) -> int:
+        """How many batches of this epoch have been given, also before a checkpoint: `enumerate(loader, position)`."""
+        return self.progress.position // self._takers
+
+    @property
+    def share_size(self) -> int:
+        """The real samples in the batch that this process was last given: 0 if it is filler."""
+        if self._loop is None:
+            return 0
+        self._loop.was_asked_for_size = True
+        return self._loop.shares[-1].sizes[self._team.rank]
 
     def set_epoch(self, epoch: int) -> None:
         """Set `epoch`, and pass it on to a sampler or dataset that takes it."""
@@ -205,7 +217,7 @@ class PreparedLoader(DataLoader[Any]):
                 yield None
             for batch, share, is_last in clock.loading(dealt, self.original.num_workers):
                 batch = batch if device is None else nested.to_device(batch, device, self.original.pin_memory)
-                self.share_size = share.sizes[self._team.rank]
+                self._loop = current.loop
                 self._loops.deliver(current.loop, share, batch, is_last)
                 current.advance()
                 yield batch

@@ -42,6 +42,8 @@ class Loop:
     was_outlived: bool = False
     """Dropped because a loop beside it ran out, as in a `zip`."""
     was_told_to_stop: bool = False
+    was_asked_for_size: bool = False
+    """The script has read `share_size`, and so can leave out filler itself."""
     is_gathered_in_order: bool | None = None
     """How the drop-in first joined its samples after its end: in the order of the data, or rank by rank."""
 
@@ -167,6 +169,18 @@ class Loops:
 
     def is_real(self, share: Share | None) -> bool:
         return share is None or not share.is_filler(self.rank)
+
+    def counts_in_reduction(self, value: Any, reduction: str) -> bool:
+        """After a loop, filler can no longer be taken out of what the script has added up."""
+        share = self.share_of(value)
+        for loop in self.just_ended()[:1] if share is None and reduction in ("sum", "mean") else ():
+            if not loop.was_asked_for_size and any(each.sizes[self.rank] < each.held[self.rank] for each in loop.tally):
+                raise PacelineError(
+                    "reduce follows a loop in which this process ran filler, so a total of that loop has samples too "
+                    "many. Use gather_for_metrics on each sample's value, or add up only a batch's first "
+                    "loader.share_size samples. For a value that is no such total, use gather."
+                )
+        return self.is_real(share)
 
     def _running_share(self) -> Share | None:
         return self._common(loop.shares[-1] for loop in self.running())

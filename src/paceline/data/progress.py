@@ -66,6 +66,14 @@ class Progress:
         self._count_left_passes()
         return self._ended_training if self._loops.has_optimizer else self._ended
 
+    @property
+    def position(self) -> int:
+        """In the pass that is running, or else in the one that would begin now."""
+        if (latest := self._latest) is not None and latest.loop.is_open:
+            return latest.replay.record.position
+        loaded = self._pending()
+        return loaded.position if loaded is not None and _goes_on(loaded) else 0
+
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self._drop_loaded()
@@ -80,8 +88,7 @@ class Progress:
         if loaded is None:
             self._drop_loaded()
             self._outer = self._latest if self._latest is not None and self._latest.is_trained else self._outer
-        # An evaluation on the training data wants all of it.
-        elif torch.is_grad_enabled() or not (loaded.is_trained and loaded.began_with_gradients):
+        elif _goes_on(loaded):
             self.attributes.restore(loaded.attributes)
             return replace(loaded, snapshots=dict(loaded.snapshots), bookmarks=dict(loaded.bookmarks)), True
         self._passes += loaded is None
@@ -193,6 +200,11 @@ class Progress:
         # A `break` just before a save ends the run, unless the script is known to cut every epoch short.
         ends_run = latest.is_trained and not self._starts_over and self._loops.was_just_left(loop)
         return latest if loop.is_open or (not loop.is_complete and (loop.was_told_to_stop or ends_run)) else None
+
+
+def _goes_on(loaded: Record) -> bool:
+    """An evaluation on the training data wants all of it."""
+    return torch.is_grad_enabled() or not (loaded.is_trained and loaded.began_with_gradients)
 
 
 def _is_same_place(running: Pass, record: Record) -> bool:

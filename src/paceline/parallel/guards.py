@@ -26,8 +26,8 @@ class Unit:
         self._name, self._module = name, module
         self._calls = 0
         self._before: Any = None
-        module.register_forward_pre_hook(self._enter)
-        module.register_forward_hook(self._leave)
+        module.register_forward_pre_hook(self.enter)
+        module.register_forward_hook(self.leave)
 
     def check_summed(self) -> None:
         if any(each.grad is not None for each in self._gathered()):
@@ -42,11 +42,11 @@ class Unit:
         sums = [sharded.local(each).detach().sum().nan_to_num().item() for each in weights if is_due(self._calls)]
         return list(map(internals.version, weights)), sums
 
-    def _enter(self, *_: object) -> None:
+    def enter(self, *_: object) -> None:
         self._calls += 1
         self._before = self._marks()
 
-    def _leave(self, _: nn.Module, __: Any, output: Any) -> Any:
+    def leave(self, _: nn.Module, __: Any, output: Any) -> Any:
         if self._marks() != self._before:
             raise PacelineError(
                 f"The forward of {self._name} changes its own weights, which its shards would not keep."
@@ -108,7 +108,10 @@ def forbid_second_derivatives(_: nn.Module, __: Any, output: Any) -> None:
 
     def refuse(_: Tensor) -> None:
         if torch.is_grad_enabled():
-            raise PacelineError("create_graph=True, as in a gradient penalty, cannot pass through a split model.")
+            raise PacelineError(
+                "create_graph=True, as in a gradient penalty, cannot pass through a split model. To keep this one "
+                "whole while others are sharded, use accelerator.prepare_model(model, shard=False)."
+            )
 
     for tensor in (*nested.tensors(output), *_hidden_tensors(output, _DEEPEST_OBJECT)):
         if tensor.grad_fn is not None:

@@ -12,6 +12,7 @@ from paceline.config import internals
 from paceline.config.settings import Config
 from paceline.parallel import guards
 from paceline.parallel.blocks import uses
+from paceline.parallel.entrances import Entrances
 from paceline.parallel.listening import Listener
 from paceline.runtime.layout import Layout
 from paceline.runtime.team import Team
@@ -34,10 +35,10 @@ def shard(
 
     mesh = layout.mesh["replicate", "shard"] if layout.degrees.replicate > 1 else layout.mesh["shard"]
     policy = CPUOffloadPolicy(pin_memory=layout.device.type != "cpu") if config.cpu_offload else OffloadPolicy()
-    whole, units = _unfit(model), []
+    whole, units, own_blocks = _unfit(model), [], untied(model, blocks)
     for parameter in (each for each in model.parameters() if not (each.is_contiguous() or is_elsewhere(each))):
         parameter.data = parameter.data.contiguous()
-    for name, unit in (untied(model, blocks) | {"the model": model}).items():
+    for name, unit in (own_blocks | {"the model": model}).items():
         kind = type(unit)
         units.append(guards.Unit(name, unit))
         with replacing_parameters(unit):
@@ -52,6 +53,8 @@ def shard(
         sharded.set_gradient_divide_factor(float(divisor))
         for group in internals.fsdp_groups(unit):
             _supervise(group, name, layout.summing, listener)
+    if layout.degrees.context == layout.degrees.pipeline == 1:  # these rest on the model's own forward
+        Entrances(model, units[-1], own_blocks.values())
     return units
 
 

@@ -43,10 +43,11 @@ class Checkpoints:
 
     def register(self, objects: Sequence[Any]) -> None:
         for each in objects:
-            if isinstance(each, type) or not (stateful.has_state_dict(each) or stateful.is_generator(each)):
+            has_state = stateful.has_state_dict(each) or stateful.is_generator(each) or stateful.is_record(each)
+            if isinstance(each, type) or not has_state:
                 raise PacelineError(
-                    f"register_for_checkpointing got a {type(each).__name__}, which is no random generator and lacks "
-                    "a state_dict or a load_state_dict method."
+                    f"register_for_checkpointing got a {type(each).__name__}, which lacks a state_dict or a "
+                    "load_state_dict method. Keep plain values in a dataclass or a dict, and register that."
                 )
         for each in (each.scheduler if isinstance(each, PreparedScheduler) else each for each in objects):
             if not any(each is member for members in self._run.members().values() for member in members):

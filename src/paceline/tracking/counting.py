@@ -56,6 +56,6 @@ class _DropInCount(Count):
 
 def count_of(loader: Any) -> Count:
     """The loaders' classes are on this layer and above it, so they are known by their attributes."""
-    if hasattr(loader, "share_size"):
+    if hasattr(type(loader), "share_size"):
         return _PreparedCount(loader)
     return _DropInCount(loader) if hasattr(loader, "resumes_itself") else Count(loader)

@@ -1,4 +1,4 @@
-"""The line that says what is running."""
+"""The lines that say what is running."""
 
 import sys
 
@@ -10,12 +10,16 @@ from paceline.training.engine import Engine
 class Announcer:
     def __init__(self, engine: Engine, config: Config) -> None:
         self._engine, self._config = engine, config
-        self._is_due = not config.quiet and engine.world.rank == 0
+        self._speaks = self._is_due = not config.quiet and engine.world.rank == 0
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            print("paceline:", text, file=sys.stderr)
 
     def announce(self, loader: PreparedLoader | None = None) -> None:
         """Once, as soon as the batch is known or training starts without a loader."""
         if self._is_due:
-            print("paceline:", ", ".join(self._parts(loader)), file=sys.stderr)
+            self.say(", ".join(self._parts(loader)))
             self._is_due = False
 
     def _parts(self, loader: PreparedLoader | None) -> list[str]:

@@ -41,7 +41,7 @@ class Engine:
         self.buffers = Buffers(summing)
         self.audit = Audit(layout, self.gradients.parameters)
         self.pipeline = Pipeline(layout, config) if layout.pipeline.size > 1 else None
-        self.means = Means(self.team, loops)
+        self.means = Means(self.team, loops, watches_entropies=not config.conventions.averages)
         self.scaler = LossScaler() if config.mixed_precision == "fp16" and not zero else None
         self.optimizers: list[Optimizer] = []
         self.optimized: set[int] = set()

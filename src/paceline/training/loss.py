@@ -15,7 +15,7 @@ from paceline.config.errors import PacelineError
 from paceline.config.kinds import one_of
 from paceline.data.loops import Loops
 from paceline.tensors.sharded import is_sharded
-from paceline.training.curvature import is_nonlinear
+from paceline.training.coupling import BENDS, COMPARES, compares_samples, is_nonlinear
 from paceline.training.provenance import Provenance, trace
 from paceline.training.terms import Term, read_terms, softmax_under
 from paceline.training.weighting import Facts, TermFacts
@@ -67,10 +67,13 @@ class Loss:
             matters = may_be_gathered or term.reduction.kind == "sum" or len(self.terms) > 1
             provenance = origin_of(term.node) if matters else Provenance()
             may_bend = term.reduction.kind == "other" and provenance.is_local
-            bends = may_bend and is_nonlinear(term.node, lambda total: origin_of(total).is_local)
+            coupling = BENDS if may_bend and is_nonlinear(term.node, lambda total: origin_of(total).is_local) else None
+            # Later, a short last batch could by chance have as many samples as there are classes.
+            if loops.trainings <= 1 and held and compares_samples(term, held):
+                coupling = COMPARES
             softmax = softmax_under(term) if len(self.terms) > 1 else None
             twin = position if softmax is None else softmaxes.setdefault(softmax, position)
-            facts.append(TermFacts(term.scaling, term.reduction, provenance, twin, bends))
+            facts.append(TermFacts(term.scaling, term.reduction, provenance, twin, coupling))
         return Facts(samples, facts)
 
     def backward(self, weights: Sequence[float | None], runs_hooks: bool = False, **options: Any) -> None:

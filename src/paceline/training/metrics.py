@@ -13,11 +13,13 @@ from paceline.runtime.collectives import SAME_SHAPES, map_numeric, require_numer
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
 from paceline.tensors import nested
+from paceline.training import entropies
 from paceline.training.loss import Loss, read_count
-from paceline.training.terms import read_terms
+from paceline.training.terms import read_terms, scalars_below
 from paceline.training.weighting import SUMS, Decision
 
 _KEY = "paceline_count"
+_ROUNDING = 3e-7  # of a division and a product in fp32
 
 
 class _Count(NamedTuple):
@@ -26,20 +28,23 @@ class _Count(NamedTuple):
 
 
 class Means:
-    def __init__(self, team: Team, loops: Loops) -> None:
+    def __init__(self, team: Team, loops: Loops, watches_entropies: bool) -> None:
         self._team, self._loops = team, loops
         self._last_loss: tuple[Tensor, _Count] | None = None
+        self._last_divisors: list[float] = []
+        self._entropies = entropies.latest() if team.size > 1 and watches_entropies else ()
 
     def remember(self, loss: Loss, decision: Decision) -> None:
         """Keep a loss's counts, since backward frees the graph that they were read from."""
         counts = [_Count(weight.counts[self._team.rank], weight.group == SUMS) for weight in decision.weights]
         self._last_loss = (loss.value.detach(), counts[0])
+        self._last_divisors = [each.number for term in loss.terms[:1] for each in term.scaling.divisors[:1]]
         if len(counts) == len(loss.terms):
             for term, count in zip(loss.terms, counts, strict=True):
                 internals.notes(term.node)[_KEY] = count
 
     def remember_value(self, value: Tensor, count: float, is_sum: bool) -> None:
-        self._last_loss = (value, _Count(count, is_sum))
+        self._last_loss, self._last_divisors = (value, _Count(count, is_sum)), []
 
     def mean(self, value: Any, count: Any = None) -> Any:
         def report() -> tuple[list[Tensor], list[_Count | None], float, str]:
@@ -80,17 +85,29 @@ class Means:
         if self._team.size == 1 or not (isinstance(leaf, float) or (isinstance(leaf, Tensor) and leaf.numel() == 1)):
             return None
         node = getattr(leaf, "grad_fn", None)
-        if node is not None and _KEY in internals.notes(node):
-            return _Count(*internals.notes(node)[_KEY])
-        if self._last_loss is not None:
-            loss, count = self._last_loss
-            if isinstance(leaf, Tensor) and leaf.data_ptr() == loss.data_ptr():  # with no wait for a device
-                return count
-            number, last = float(leaf if node is None else leaf.detach()), float(loss)  # type: ignore[union-attr]
-            if number == last or (math.isnan(number) and math.isnan(last)):
-                return count
+        for below in scalars_below(node) if node else ():
+            if _KEY in internals.notes(below):
+                return _Count(*internals.notes(below)[_KEY])
+        loss, count = self._last_loss or (None, None)
+        if loss is not None and _shares_memory(leaf, loss):  # with no wait for a device
+            return count
+        for entropy in (each for each in self._entropies if _is_equal(leaf, each.value)):
+            return _Count(entropy.size())
+        # The script may have divided it for backward, by the batches in a step.
+        scaled = [(1, 0.0), *((divisor, _ROUNDING) for divisor in self._last_divisors)]
+        if loss is not None and any(_is_equal(leaf, loss * factor, tolerance) for factor, tolerance in scaled):
+            return count
         try:
             tokens = None if node is None else read_terms(leaf, None)[0].reduction.tokens  # type: ignore[arg-type]
         except RuntimeError:  # the graph of an earlier backward, already freed
             return None
         return None if tokens is None else _Count(tokens)
+
+
+def _shares_memory(value: Any, loss: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.data_ptr() == loss.data_ptr()
+
+
+def _is_equal(value: Any, loss: Tensor, tolerance: float = 0) -> bool:
+    numbers = float(value.detach() if isinstance(value, Tensor) else value), float(loss)
+    return math.isclose(*numbers, rel_tol=tolerance) or all(map(math.isnan, numbers))

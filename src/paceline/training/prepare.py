@@ -51,6 +51,14 @@ class Preparer:
                 prepared[position] = getattr(self, kind)(objects[position])
         return prepared
 
+    def keep_whole(self, model: nn.Module) -> None:
+        def mark() -> None:
+            if not self._is_new(model):
+                raise PacelineError("shard=False must come when the model is first prepared.")
+            self._transforms.keep_whole(model)
+
+        self._world.exchange_result("prepare_model(shard=False)", mark)
+
     def model(self, model: nn.Module, moves: bool = True, watches_buffers: bool = True) -> nn.Module:
         engine, world = self._engine, self._world
         # A model that is to be split may not fit on the device, and an empty one cannot be moved.

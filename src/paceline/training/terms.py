@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from torch import Tensor
@@ -97,7 +98,12 @@ def read_terms(loss: Tensor, share: int | None) -> list[Term]:
 
 def softmax_under(term: Term) -> Node | None:
     """Label smoothing makes two terms of one log-softmax."""
-    return next((node for node in _chain(term.node) if node.name() == "LogSoftmaxBackward0"), None)
+    return next((node for node in chain(term.node) if node.name() == "LogSoftmaxBackward0"), None)
+
+
+def scalars_below(node: Node) -> Iterator[Node]:
+    """From a loss down to its first term, and no further than single values reach."""
+    return takewhile(lambda below: output_shape(below) == (), chain(node))
 
 
 def kind_of_reduction(node: Node) -> str | None:
@@ -138,7 +144,7 @@ def _reduces_a_total(node: Node) -> bool:
     child, output = node.next_functions[0]
     if child is None or output_shape(child, output) != ():
         return False
-    for below in _chain(child, _NEARBY * 4):
+    for below in chain(child, _NEARBY * 4):
         if output_shape(below) != ():
             return False
         if kind_of_reduction(below):
@@ -154,7 +160,7 @@ def _reduction(node: Node, share: int | None) -> Reduction:
     if kind == "mean" and node.name().startswith("NllLoss"):
         return Reduction(kind, shape, float(saved(node, "total_weight")))
     # In `x.mean(0).sum()` it is the inner operation that removes the batch.
-    for below in _chain(node, skip_first=True):
+    for below in chain(node, skip_first=True):
         if below.name() in _SELECTIONS:
             return Reduction(kind, shape, is_selection=True)
         if output_shape(below) != shape:
@@ -171,7 +177,7 @@ def _input_shape(node: Node) -> tuple[int, ...]:
     return next(output_shape(child, output) for child, output in node.next_functions if child)
 
 
-def _chain(node: Node, length: int = _NEARBY, skip_first: bool = False) -> Iterator[Node]:
+def chain(node: Node, length: int = _NEARBY, skip_first: bool = False) -> Iterator[Node]:
     """The node, its first differentiable input, that one's, and so on."""
     below: Node | None = node
     for depth in range(length):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,7 @@ class Transforms:
     ) -> None:
         self._layout, self._config, self._plan, self._gradients = layout, config, plan, gradients
         self._degrees, self._pipeline = layout.degrees, pipeline
+        self._whole: WeakSet[nn.Module] = WeakSet()
         if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(key, str) for key in plan)):
             raise PacelineError(f"tensor_plan is {plan!r}, but must map the paths of modules to styles.")
         if self._degrees.cuts_weights:
@@ -53,6 +55,12 @@ class Transforms:
     def shards(self) -> bool:
         """FSDP also sums the gradients of tensor-parallel weights over the copies of the model."""
         return self._layout.summing.size > 1 and self._degrees.cuts_weights
+
+    def keep_whole(self, model: nn.Module) -> None:
+        degrees = self._degrees
+        if degrees.tensor * degrees.context * degrees.pipeline > 1 or self._config.zero_stage:
+            raise PacelineError("shard=False cannot be combined with tensor, context, pipeline or DeepSpeed.")
+        self._whole.update(model.modules())
 
     def check_first(self, models: list[nn.Module]) -> None:
         """A name may be meant for only one of several models, but must be for one of the first."""
@@ -139,12 +147,13 @@ class Transforms:
         sequences = [context.Sequences(run, layout, is_mixed=config.mixed_precision != "no") for run in runs]
         for block in found.values() if config.activation_checkpointing else ():
             recomputing.Recomputed(block)
-        if self.shards:
+        shards = self.shards and model not in self._whole
+        if shards:
             units = sharding.shard(model, found, layout, config, self._gradients.listener)
             self._gradients.checks[model] += (unit.check_summed for unit in units)
         for each in sequences:
             each.attach(model)
-        if self.shards or has_plan:
+        if shards or has_plan:
             model.register_forward_hook(guards.forbid_second_derivatives)
         if sequences or has_plan:
             peers = layout.peers if config.conventions.cuts_sequences else layout.tensor

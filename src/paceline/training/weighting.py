@@ -21,7 +21,7 @@ _SAY_WHICH = (
 )
 
 
-class NonlinearError(PacelineError):
+class CouplingError(PacelineError):
     pass
 
 
@@ -31,7 +31,8 @@ class TermFacts(NamedTuple):
     provenance: Provenance
     twin: int
     """The first term with the same log-softmax."""
-    is_nonlinear: bool
+    coupling: str | None
+    """How it ties the samples together, if it does."""
 
 
 class Facts(NamedTuple):
@@ -179,11 +180,11 @@ class _Judge:
             if same or any(term.scaling.by_tensors != 1 for term in terms):
                 return None
         # Where each has one sample, a total may be within that sample.
-        if self._size > 1 and all(term.is_nonlinear for term in terms) and set(self._shares.values()) != {1}:
-            raise NonlinearError(
-                f"Term {position + 1} of the loss is a nonlinear function of a total over samples, as mse.sqrt(), a "
-                "norm or a Dice ratio is, so the losses of the shares do not add up to the batch's. Compute it from "
-                "accelerator.gather(x, grad=True), or pass reduction='mean' to take the mean of the shares' losses."
+        if self._size > 1 and all(term.coupling for term in terms) and set(self._shares.values()) != {1}:
+            raise CouplingError(
+                f"Term {position + 1} of the loss {terms[0].coupling}, so the losses of the shares do not add up to "
+                "the batch's. Compute it from accelerator.gather(x, grad=True), or pass reduction='mean' to take the "
+                "mean of the shares' losses."
             )
         kinds = {rank: term.reduction.kind for rank, term in column.items()}
         if set(kinds.values()) == {"mean", "other"}:  # one sample needs no reducing

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -45,6 +46,8 @@ def pin(world: World) -> None:
             # Loader workers are there to run beside the trainer, so they get all of the job's cores back.
             os.register_at_fork(after_in_child=undo.close)
             children.call_in_each("unpin", os.sched_setaffinity, 0, before)
+            fitting = "|".join(map(str, range(1, len(before) + 1)))  # torch counts only this process's cores
+            warnings.filterwarnings("ignore", f"This DataLoader will create ({fitting}) worker", UserWarning)
 
 
 def pin_near(world: World, device: torch.device) -> None:

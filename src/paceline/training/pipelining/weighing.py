@@ -14,9 +14,9 @@ from paceline.training.loss import Loss
 from paceline.training.pipelining.pieces import CALL, Piece, add_up, loss_in
 from paceline.training.weighting import (
     SUMS,
+    CouplingError,
     Decision,
     Facts,
-    NonlinearError,
     RunningMean,
     Weight,
     decide,
@@ -134,7 +134,7 @@ class Weigher:
         """Among micro-batches of one size, a number that equals it cannot be told from it."""
         try:
             together = decide([self._facts[0], probe], self._engine.decider.usual_term_counts)
-        except NonlinearError:
+        except CouplingError:
             raise
         except PacelineError as error:
             raise PacelineError(_DEPENDS_ON_SIZE) from error
