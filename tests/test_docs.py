@@ -1,5 +1,6 @@
 """The manual's samples run, with small stand-ins for what they leave to the reader."""
 
+import copy
 import re
 import shlex
 import sys
@@ -39,7 +40,15 @@ def names_for(code):
 
     names = {name: getattr(paceline, name) for name in paceline.__all__}
     names |= {name: getattr(transformers, name) for name in ("AutoConfig", "AutoModelForCausalLM")}
-    names |= {"paceline": paceline, "torch": torch, "sys": sys, "logging": logging, "build": build, "epochs": 2}
+    names |= {
+        "paceline": paceline,
+        "torch": torch,
+        "sys": sys,
+        "copy": copy,
+        "logging": logging,
+        "build": build,
+        "epochs": 2,
+    }
     model, optimizer, loader = build(is_language=bool(re.search("tokens|name|folder", code)))
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     (x, y), config = next(iter(loader)), getattr(model, "config", None)
@@ -56,7 +65,7 @@ def names_for(code):
         model, loader = model.float(), DataLoader(regression_data(8, torch.float32), 4)
     names |= {"prompts": list("abc"), "complete": list, "train_one_step": lambda: model(x), "loss": torch.ones(())}
     parts = {"model": model, "optimizer": optimizer, "loader": loader, "scheduler": scheduler, "x": x, "y": y}
-    return names | parts | {"loss_fn": torch.nn.functional.mse_loss, "__name__": "__main__"}
+    return names | parts | {"validation": loader, "loss_fn": torch.nn.functional.mse_loss, "__name__": "__main__"}
 
 
 @pytest.mark.parametrize("code", blocks("python"))

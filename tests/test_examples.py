@@ -49,25 +49,25 @@ def test_finetuning_on_a_file_saved_on_windows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "loader"),
+    ("name", "layout", "flags"),
     [
-        ("gan", ["--epochs", 5], None),
-        ("embedder", ["--epochs", 2, "--samples", 90], "AutoModel"),
-        ("seq2seq", ["--epochs", 3, "--samples", 500], "AutoModelForSeq2SeqLM"),
+        ("gan", [], ["--epochs", 4, "--log-every", 5]),
+        ("embedder", [], ["--epochs", 3, "--log-every", 5, "--workers", 0]),
+        ("seq2seq", ["--shard", "all"], ["--epochs", 2, "--log-every", 2, "--train-size", 400, "--val-size", 65]),
     ],
 )
-def test_interrupted_and_resumed_it_exports_the_same_model(tmp_path, name, flags, loader):
-    whole, cut = (["-n", 2, EXAMPLES / f"{name}.py", tmp_path / run, *flags] for run in ("whole", "cut"))
-    expected = launch(*whole, check=True).stdout
-    with launching(*cut) as job:
-        first = job.stdout.readline()
+def test_interrupted_and_resumed_it_exports_the_same_model(tmp_path, name, layout, flags):
+    command = ["-n", 2, *layout, EXAMPLES / f"{name}.py", *flags, "--resume", "--out"]
+    expected = launch(*command, tmp_path / "whole", check=True).stdout
+    with launching(*command, tmp_path / "cut") as job:
+        begun = job.stdout.readline() + job.stdout.readline()
         job.terminate()
         status, output, errors = finish(job)
-    before, _, saved = (first + output).partition("Saved in ")
+    before, _, saved = (begun + output).partition("stopped, and saved in ")
     assert status == 0 and saved, errors
-    assert before + launch(*cut, check=True).stdout == expected
+    assert before + launch(*command, tmp_path / "cut", check=True).stdout == expected
     exports = [tmp_path / run / "model" for run in ("whole", "cut")]
     torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in exports), rtol=0, atol=0)
-    if loader:
-        _, report = getattr(transformers, loader).from_pretrained(exports[1], output_loading_info=True)
+    if name == "seq2seq":
+        _, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(exports[1], output_loading_info=True)
         assert not any(report.values())
