@@ -68,7 +68,7 @@ def names_for(code):
     return names | parts | {"validation": loader, "loss_fn": torch.nn.functional.mse_loss, "__name__": "__main__"}
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", list(blocks("python")))
 def test_python_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     degrees = [int(each) for each in re.findall(r"(?:shard|tensor)=(\d+)", code)]
