@@ -28,6 +28,8 @@ from support import (
     squared_error,
     write_script,
 )
+from test_layout_guards import by_parts
+from test_loss import entropy, token_data
 from test_training import Branches
 from torch import nn
 from torch.utils.data import DataLoader
@@ -87,6 +89,22 @@ def test_a_pinned_buffer_of_the_scripts_may_be_filled_again():
         return torch.stack([batch + 0 * (busy @ busy)[0, 0] for batch in loader])[:, 0].tolist()
 
     assert on(1, script) == [list(range(8))]
+
+
+def test_mean_of_an_evaluations_cross_entropy():
+    def script(accelerator):
+        model, loader = accelerator.prepare(network(), DataLoader(token_data(24), 6))
+        with torch.no_grad():
+            return [accelerator.mean(entropy(model, x, y)).item() for x, y in loader]
+
+    assert_all_close(on(2, script), script(Plain()), 1e-7)
+
+
+def test_parts_of_a_sharded_model_called_from_outside():
+    def script(accelerator):
+        return train(accelerator, Tower, loss_of=lambda model, x, y: (by_parts(model, x) - y).square().mean())
+
+    assert_all_close(in_layout("shard", script), expected(script), 1e-7)
 
 
 @PROCESSES
