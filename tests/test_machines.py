@@ -1,6 +1,7 @@
 """Jobs on several machines, each in namespaces of its own."""
 
 import json
+import sys
 import time
 
 import psutil
@@ -178,6 +179,46 @@ def test_two_hosts_that_claim_rank_0_are_refused(hosts, flags):
         finish, [hosts[0].launch(*flags, *common), hosts[1].launch("--machine_rank", 0, *common)]
     ):
         assert status == 2 and "Two launchers claim machine rank 0" in errors
+
+
+def test_processes_with_no_launcher_join_again_while_process_0_is_still_in_the_old_group(hosts, tmp_path):
+    text = """
+        import time, torch.distributed as dist
+        from paceline import Accelerator
+
+        time.sleep(0.5 * Accelerator().is_main_process)
+        dist.destroy_process_group()
+        assert Accelerator().reduce(1) == 2
+    """
+    job = ["env", "WORLD_SIZE=2", "MASTER_ADDR=10.77.0.1", "MASTER_PORT=29500", "GLOO_SOCKET_IFNAME=cable"]
+    script = write_script(tmp_path, text)
+    first, second = (host.start(*job, f"RANK={rank}", sys.executable, script) for rank, host in enumerate(hosts))
+    for status, _, errors in map(finish, [second, first]):
+        assert status == 0, errors
+
+
+def test_torchrun_starts_again_though_only_one_of_its_agents_counts_the_restart(hosts, tmp_path):
+    text = """
+        import os, sys, time
+        from paceline import Accelerator
+
+        is_again = os.path.exists(sys.argv[1])
+        accelerator = Accelerator(timeout=30)
+        counts = accelerator.gather([os.environ["TORCHELASTIC_RESTART_COUNT"]])
+        if not is_again:
+            time.sleep(600 * accelerator.is_main_process)
+            os.mkdir(sys.argv[1])
+            os._exit(1)
+        print(*counts)
+    """
+    torchrun = ["env", "GLOO_SOCKET_IFNAME=cable", sys.executable, "-m", "torch.distributed.run", "--nnodes", 2]
+    torchrun += ["--max-restarts", 1, "--rdzv-backend", "c10d", "--rdzv-endpoint", hosts[0].address, "--rdzv-conf"]
+    script = [write_script(tmp_path, text), tmp_path / "failed"]
+    jobs = [
+        host.start(*torchrun, f"is_host={host is hosts[0]}", "--local-addr", host.address, *script) for host in hosts
+    ]
+    for status, output, errors in map(finish, jobs):
+        assert status == 0 and output.endswith("0 1\n"), errors
 
 
 def test_the_test_command(hosts):

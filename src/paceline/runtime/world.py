@@ -72,6 +72,7 @@ class World(Team):
                 self._start_default_group(device if can_communicate(device) else CPU)
             self.group(CPU)
         self._default = dist.group.WORLD
+        self.keys: dist.Store | None = internals.default_store()
         self.start = self.exchange("Accelerator()", f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}")[0]
         """What tells this start of the job from others."""
         self.retriers: WeakValueDictionary[int, Retrier] = WeakValueDictionary()
@@ -153,7 +154,7 @@ class World(Team):
                 if self.is_alive and not (self.size > 1 and self.streams.device and exiting.has_crashed()):
                     dist.destroy_process_group()
                 self._groups.clear()
-                self._default = None
+                self._default = self.keys = None
 
     def _backend(self, device: torch.device) -> str:
         return self._cpu_backend if device.type == "cpu" else dist.get_default_backend_for_device(device)
@@ -178,6 +179,8 @@ class World(Team):
 def join(config: Config) -> tuple[World, torch.device]:
     """Join the job, or return the world that this process already has, with the device to compute on."""
     global _current
+    # Without a launcher, process 0 serves the store. A faster process may already be waiting in it to join again.
+    _kept_open = _current and _current.keys
     if _current is not None and not _current.is_alive:
         leave()
     placement = read_placement() if _current is None else _current.placement
