@@ -144,6 +144,21 @@ def test_a_job_that_finishes_is_not_run_again(scripted, port, number, statement)
             assert [finish(second), finish(main)] == [(0, "", ""), (0, "0 of attempt 0\n", "")]
 
 
+def test_a_warning_that_an_earlier_attempt_ignored_sends_no_machine_away(scripted, monkeypatch, tmp_path):
+    saved = repr(str(tmp_path / "saved"))
+    heed = f"from paceline.runtime.lifeline import tell; tell('heeded'); os.mkdir({saved})"
+    monkeypatch.setenv("ON_SIGTERM", f"if attempt: {heed}\nsys.exit()")
+    job = [f"while not os.path.exists({saved}): time.sleep(0.02)", "--num_machines", "1:2", "--last_call_timeout", 0]
+    with scripted(*job) as main:
+        assert main.stdout.readline() == "0 of attempt 0\n"
+        main.send_signal(signal.SIGUSR1)
+        with scripted(*job) as second:
+            assert second.stdout.readline() == "1 of attempt 1\n"
+            second.terminate()
+            assert finish(second)[0] == 0
+        assert finish(main)[:2] == (0, "0 of attempt 1\n0 of attempt 2\n")
+
+
 @pytest.mark.parametrize("restarts", [0, 1])
 def test_a_job_that_one_machine_has_left_is_no_success(scripted, restarts):
     job = ["time.sleep((600 if rank else 2) * (attempt == 0))", "--num_machines", 2, "--max_restarts", restarts]
