@@ -1,5 +1,6 @@
 """Real Open MPI and SLURM, in namespaces of their own, and the variables of set-ups that those cannot show."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -105,21 +106,28 @@ def test_tasks_form_one_job(request, tmp_path, scheduler, layout):
     assert_one_job(job, tmp_path, machines, local_ranks)
 
 
-def test_batch_script_without_srun_is_one_process(slurm, tmp_path):
-    script = write_script(tmp_path, "from paceline import Accelerator; print(Accelerator().num_processes)")
-    job = slurm("sbatch", "--wait", "-n", 2, "-o", tmp_path / "out", "--wrap", shlex.join([*PYTHON, str(script)]))
-    assert (finish(job)[0], (tmp_path / "out").read_text()) == (0, "1\n")
-
-
-def test_interactive_shell_is_one_process_and_an_srun_from_it_one_job(slurm, tmp_path):
+@pytest.fixture
+def report(tmp_path):
+    """A command that adds the size of its job to the file `sizes`."""
     text = (
         "import sys; from paceline.config.placement import *; print(read_placement().size, file=open(sys.argv[1], 'a'))"
     )
-    report = shlex.join([*PYTHON, str(write_script(tmp_path, text)), str(tmp_path / "sizes")])
-    shell = f'[ "$SLURM_PROCID" = 1 ] || {{ {report}; srun --overlap -n 2 {report}; }}'
+    return shlex.join([*PYTHON, str(write_script(tmp_path, text)), str(tmp_path / "sizes")])
+
+
+def test_batch_script_is_one_process_even_with_the_variables_of_the_step_that_submitted_it(slurm, tmp_path, report):
+    batch = f"{report}; srun {report}; exec {report}"
+    inherited = [f"{name}={value}" for name, value in STEP.items() if name.startswith("SLURM_STEP")]
+    assert finish(slurm("env", *inherited, "sbatch", "-n", 2, "-o", os.devnull, "--wrap", batch))[0] == 0
+    wait_until(lambda: not finish(slurm("squeue", "-h"))[1])  # `sbatch --wait` asks only every few seconds
+    assert (tmp_path / "sizes").read_text().split() == ["1", "2", "2", "1"]
+
+
+def test_interactive_shell_is_one_process_and_an_srun_from_it_one_job(slurm, tmp_path, report):
+    shell = f"{report}; setsid --wait {report}; srun --overlap -n 2 {report}; srun --overlap --pty -n 2 {report}"
     on_terminal = [*PYTHON, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
-    finish(slurm(*on_terminal, "srun", "-n", 2, "--pty", "sh", "-c", shell))
-    assert (tmp_path / "sizes").read_text().split() == ["1", "2", "2"]
+    finish(slurm(*on_terminal, "srun", "-n", 2, "--pty", "sh", "-c", f'[ "$SLURM_PROCID" = 1 ] || {{ {shell}; }}'))
+    assert (tmp_path / "sizes").read_text().split() == ["1", "1", "2", "2", "2", "2"]
 
 
 def test_a_crash_is_reported_once_for_all_tasks(mpirun, tmp_path):
@@ -131,6 +139,14 @@ def test_a_crash_is_reported_once_for_all_tasks(mpirun, tmp_path):
 STEP = {"SLURM_STEP_NUM_TASKS": "7", "SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3"}
 STEP |= {"SLURM_STEP_TASKS_PER_NODE": "2(x3),1", "SLURM_STEP_NODELIST": "a", "SLURM_JOB_ID": "5"}
 MPICH = {"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+# Recorded from SLURM 22.05: task 1 of a job whose first group has two tasks on gpu03, and whose second has two nodes.
+MIXED = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "1", "SLURM_LOCALID": "1", "SLURM_NODEID": "0"}
+MIXED |= {"SLURM_STEP_TASKS_PER_NODE": "1(x2),2", "SLURM_STEP_NODELIST": "gpu[01-03]", "SLURM_GTIDS": "0,1"}
+GROUPS = {"SLURM_JOB_NODELIST_HET_GROUP_0": "gpu03", "SLURM_JOB_NODELIST_HET_GROUP_1": "gpu[01-02]"}
+# From Open MPI 5.0, on the second of two hosts.
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "prterun-gpu-01-815@1"}
+OPEN_MPI |= {"OMPI_COMM_WORLD_LOCAL_RANK": "0", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
+BY_HAND = {"RANK": "6", "WORLD_SIZE": "7", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
 
 
 @pytest.mark.parametrize(
@@ -141,6 +157,10 @@ MPICH = {"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
         (STEP | {"WORLD_SIZE": "7"}, (6, 7, 0, 1)),
         (STEP | {"WORLD_SIZE": "1"}, (0, 1, 0, 1)),
         (STEP | MPICH, (1, 4, 1, 2)),
+        (MIXED | GROUPS, (1, 4, 1, 2)),
+        (STEP | BY_HAND, (6, 7, 0, 1)),
+        (STEP | BY_HAND | {"LOCAL_RANK": "0"}, (6, 7, 0, 1)),
+        (STEP | BY_HAND | {"RANK": "1", "WORLD_SIZE": "2"}, (1, 2, 1, 2)),
         (STEP | environment.for_job(3, 3, "a", 1) | environment.for_process(2, 2), (2, 3, 2, 3)),
     ],
 )
@@ -157,6 +177,36 @@ def test_placement(variables, expected):
 def test_first_node(nodes, first):
     with environment.patched(STEP | {"SLURM_STEP_NODELIST": nodes}):
         assert placement.main_address(placement.read_placement()) == first
+
+
+@pytest.mark.parametrize(
+    ("variables", "host"),
+    [
+        (MIXED | GROUPS, "gpu03"),
+        (MIXED | {name.replace("HET", "PACK"): nodes for name, nodes in GROUPS.items()}, "gpu03"),  # of `srun A : B`
+        (MIXED | GROUPS | {"SLURM_STEP_NODELIST": "gpu[01-02]"}, "gpu01"),  # of `srun --het-group 1`
+        (OPEN_MPI, "gpu-01"),
+    ],
+)
+def test_host_of_task_0(variables, host):
+    with environment.patched(variables):
+        assert placement.main_address(placement.read_placement()) == host
+
+
+def port_of(variables):
+    with environment.patched(variables):
+        return placement.main_port(placement.read_placement())
+
+
+def test_an_arrays_jobs_and_a_jobs_steps_all_have_ports_of_their_own():
+    jobs = [{"SLURM_JOB_ID": str(4_100_000 + job), "SLURM_STEP_ID": step} for job in range(1000) for step in "012"]
+    steps = [{"SLURM_STEP_ID": str(step)} for step in range(1000)]
+    for together in (jobs, steps):
+        assert len({port_of(STEP | each) for each in together}) == len(together)
+
+
+def test_intel_mpi_names_its_job():
+    assert port_of(MPICH | {"I_MPI_HYDRA_UUID": "08000000-07aa-61cd-9064-0600f46da220"}) in range(20_000, 29_000)
 
 
 @pytest.mark.parametrize(("tasks_here", "name"), [("2", "MASTER_ADDR"), ("4", "MASTER_PORT")])
