@@ -13,6 +13,8 @@ import psutil
 import pytest
 from support import PACELINE, ids, is_gone, on, wait_until, write_script
 
+from paceline.config.signals import STOP_SIGNALS
+
 pytestmark = pytest.mark.integration
 SCRIPT = """
     import json, os, sys, time, torch
@@ -103,17 +105,18 @@ def test_scripts_own_handler_still_runs():
     assert on(1, script) == [(False, True, [1])]
 
 
-def test_job_saves_and_leaves_and_goes_on_with_the_next_sample(tmp_path):
+def test_job_saves_and_leaves_and_goes_on_with_the_next_sample(tmp_path, capfd):
     following = 0
     for starter, send in [
         (LAUNCH, lambda family: family[0].terminate()),
         (LAUNCH, lambda family: family[0].send_signal(signal.SIGUSR1)),
         (LAUNCH, lambda family: [each.terminate() for each in family]),  # as SLURM and systemd do
-        ([sys.executable], lambda family: [each.terminate() for each in family]),
+        ([sys.executable], lambda family: [each.send_signal(number) for each in family for number in STOP_SIGNALS]),
     ]:
         status, ranges = interrupt(tmp_path, starter, send)
         assert status == 0 and ranges == ranges[:1] * (2 if starter is LAUNCH else 1) and ranges[0][0] == following
         following = ranges[0][1] + 1
+        assert "resource_tracker" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("starter", "status"), [(LAUNCH, 143), ([sys.executable], -signal.SIGTERM)])

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing import resource_tracker
 from typing import Any
@@ -14,6 +14,15 @@ from typing import Any
 from paceline.config.signals import INSISTING_SECONDS, STOP_SIGNALS, WARNINGS
 from paceline.runtime import children
 from paceline.runtime.exiting import before_exit, is_exiting
+
+
+@contextmanager
+def _blocking(numbers: Iterable[int]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Shield:
@@ -29,17 +38,18 @@ class Shield:
         A fork server keeps them blocked, since its workers would end with it. Its other children unblock them.
         """
         method = context.get_start_method()
+        if WARNINGS and method != "fork":
+            # The tracker ignores SIGTERM, but would die of a warning. Starting it later would unblock SIGTERM here.
+            with _blocking(WARNINGS):
+                resource_tracker.ensure_running()
         if not (WARNINGS and (self.is_up.value or method == "forkserver")):
             yield
             return
-        if method != "fork":
-            resource_tracker.ensure_running()  # starting it would unblock them
         children.stop_calling("unblock")
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            yield
+            with _blocking(STOP_SIGNALS):
+                yield
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
             children.call_in_each("unblock", signal.pthread_sigmask, signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def protect_worker(self) -> None:
