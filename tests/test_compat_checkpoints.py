@@ -1,8 +1,10 @@
 """The drop-in's `save_state` and `load_state`."""
 
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -182,3 +184,18 @@ def test_format_2_loads(tmp_path):
     expected = json.loads((folder / "expected.json").read_text())
     for state, _ in run(lambda: train(folder, resume_at=7, window=3, seed=1), 2):
         torch.testing.assert_close({name: each.tolist() for name, each in state.items()}, expected)
+
+
+def test_each_machine_saves_where_ranks_are_dealt_round_the_hosts(tmp_path):
+    def script():
+        local_rank, host = divmod(int(os.environ["RANK"]), 2)
+        os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE="2")
+        with mock.patch("socket.gethostname", lambda: f"host {host}"):
+            marked = Marked(project_config=utils.ProjectConfiguration(save_on_each_node=True))
+        marked.save(3, tmp_path / str(host))
+
+    run(script, 4)
+    assert [sorted(each.stem[-1] for each in (tmp_path / host).glob("random*")) for host in "01"] == [
+        ["0", "2"],
+        ["1", "3"],
+    ]

@@ -3,12 +3,13 @@
 import gc
 import multiprocessing
 import os
+import sys
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import on
+from support import finish, free_port, on, running, write_script
 
 from paceline import Accelerator, PacelineError
 from paceline.testing import run
@@ -56,6 +57,35 @@ def test_new_accelerator_after_the_group_is_destroyed():
         return Accelerator().reduce(1)
 
     assert on(2, script) == [2, 2]
+
+
+def test_only_end_training_may_follow_the_groups_end():
+    def script(accelerator):
+        accelerator.prepare(torch.nn.Linear(2, 2))
+        dist.destroy_process_group()
+        accelerator.end_training()
+        with pytest.raises(PacelineError, match="destroy_process_group"):
+            accelerator.wait_for_everyone()
+
+    on(2, script)
+
+
+def test_a_script_with_no_launcher_starts_its_own_group_twice(tmp_path):
+    text = """
+        import time, torch.distributed as dist
+        from paceline import Accelerator
+
+        for _ in range(2):
+            dist.init_process_group("gloo")
+            assert (accelerator := Accelerator()).reduce(1) == 2
+            dist.destroy_process_group()
+            time.sleep(0.5 * accelerator.process_index)  # torch itself needs the old store gone first
+    """
+    job = ["env", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}"]
+    command = [sys.executable, write_script(tmp_path, text)]
+    with running(*job, "RANK=0", *command) as first, running(*job, "RANK=1", *command) as second:
+        for status, _, errors in map(finish, [first, second]):
+            assert status == 0, errors
 
 
 def test_run_reuses_processes_and_starts_each_job_clean():

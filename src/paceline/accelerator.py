@@ -247,7 +247,8 @@ class Accelerator(Processes, Tracking):
         """Close the trackers, wait for all processes and any background save, and check that the copies are equal."""
         self._trackers.finish()
         self._checkpoints.wait("end_training")
-        self._engine.audit.check()
+        if self._world.is_alive:
+            self._engine.audit.check()
 
     # Checkpoints
 

@@ -65,7 +65,7 @@ class Background:
         """Wait for the save in flight. Return its failure, unless `wait` has raised it on some process."""
         self._wait()
         failure = self._take_failure()
-        return failure if all(world.exchange(call, failure is not None)) else None
+        return failure if not world.is_alive or all(world.exchange(call, failure is not None)) else None
 
     def stage(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Copy the tensors into memory that is kept for the next save, which then takes no page faults."""

@@ -150,12 +150,9 @@ def _verify(folder: Folder, name: str, expected: dict[str, Any] | None, copy_int
 def _host_folder(world: World) -> Iterator[Path]:
     """A temporary folder that the processes of a machine share, so that each file is downloaded there once."""
     with ExitStack() as stack:
-        is_first = world.exchange("load_state", host := socket.gethostname()).index(host) == world.rank
-        leads = is_first or world.placement.local_rank == 0
-        own = stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-")) if leads else ""
-        # Not simply `rank - local_rank`: a scheduler may deal the ranks round the hosts.
-        earlier = world.exchange("load_state", (host, own))[: world.rank + 1]
-        yield Path([folder for other, folder in earlier if folder and other == host][-1])
+        first = world.machines_first("load_state")
+        own = stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-")) if world.rank == first else ""
+        yield Path(world.exchange("load_state", own)[first])
 
 
 def _hint(names: list[str]) -> str:

@@ -9,6 +9,7 @@ import re
 import secrets
 import socket
 import sys
+import weakref
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -65,14 +66,16 @@ class World(Team):
         self.has_tried_pinning = self.has_shared_randomness = False
         self._pid = os.getpid()
         self._timeout = timedelta(seconds=config.timeout)
-        self._groups: dict[tuple[str, str, Teams], dist.ProcessGroup] = {}
+        self._groups: WeakValueDictionary[tuple[str, str, Teams], dist.ProcessGroup] = WeakValueDictionary()
+        """torch owns them. Kept past a script's `destroy_process_group`, their store would mislead its next group."""
+        self.keys: dist.Store | None = None
+        """The store, if the default group was started here."""
         self._cpu_backend = "gloo" if config.transport == "gloo" else backend.register()
         with environment.patched(environment.LOOPBACK_ONLY if self.size == 1 else {}):
             if not dist.is_initialized():
                 self._start_default_group(device if can_communicate(device) else CPU)
             self.group(CPU)
-        self._default = dist.group.WORLD
-        self.keys: dist.Store | None = internals.default_store()
+        self._default = weakref.ref(dist.group.WORLD)
         self.start = self.exchange("Accelerator()", f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}")[0]
         """What tells this start of the job from others."""
         self.retriers: WeakValueDictionary[int, Retrier] = WeakValueDictionary()
@@ -89,6 +92,8 @@ class World(Team):
         """With `teams`, the group of the one that this process is in."""
         key = (device.type, purpose, teams)
         if key not in self._groups:
+            if not dist.is_initialized():
+                raise PacelineError("The script has called destroy_process_group. Call that last, or not at all.")
             for ranks in teams or [None]:
                 made: Any = dist.new_group(ranks and list(ranks), self._timeout, self._backend(device))
                 if ranks is None or self.rank in ranks:
@@ -99,6 +104,12 @@ class World(Team):
         """A group for another thread's messages, which outlasts a script's `destroy_process_group`."""
         keys = dist.PrefixStore(self.exchange("a new group", secrets.token_hex(8))[0], internals.default_store())
         return dist.ProcessGroupGloo(keys, self.rank, self.size, self._timeout)
+
+    def machines_first(self, call: str) -> int:
+        """The first process of this machine. Not `rank - local_rank`: a scheduler may deal ranks round the hosts."""
+        places = self.exchange(call, (host := socket.gethostname(), self.placement.local_rank))[: self.rank + 1]
+        here = [rank for rank, (other, _) in enumerate(places) if other == host]
+        return max(rank for rank in here if rank == here[0] or places[rank][1] == 0)
 
     def share_cores(self) -> None:
         """Do for a scheduler's tasks what a launcher would: each takes its share of the cores that they all may use."""
@@ -142,7 +153,7 @@ class World(Team):
 
     @property
     def is_alive(self) -> bool:
-        return dist.is_initialized() and dist.group.WORLD is self._default
+        return dist.is_initialized() and dist.group.WORLD is self._default()
 
     def close(self) -> None:
         if os.getpid() == self._pid:  # a forked child has none of the group's threads
@@ -154,7 +165,7 @@ class World(Team):
                 if self.is_alive and not (self.size > 1 and self.streams.device and exiting.has_crashed()):
                     dist.destroy_process_group()
                 self._groups.clear()
-                self._default = self.keys = None
+                self.keys = None
 
     def _backend(self, device: torch.device) -> str:
         return self._cpu_backend if device.type == "cpu" else dist.get_default_backend_for_device(device)
@@ -173,7 +184,7 @@ class World(Team):
             timeout=self._timeout,
         )
         assert dist.group.WORLD is not None
-        self._groups[device.type, "", ()] = dist.group.WORLD
+        self._groups[device.type, "", ()], self.keys = dist.group.WORLD, internals.default_store()
 
 
 def join(config: Config) -> tuple[World, torch.device]:

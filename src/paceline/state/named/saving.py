@@ -39,6 +39,7 @@ class Notices:
     def __init__(self, world: World) -> None:
         self._world, self._counts = world, Counter[str]()
         self.job = world.exchange("Accelerator()", secrets.token_hex(8))[0]
+        self.machines_first = world.machines_first("Accelerator()")
 
     def begin(self, topic: str) -> str:
         self._counts[topic] += 1
@@ -61,7 +62,7 @@ class Notices:
 def save(run: Members, notices: Notices, target: LocalFolder | Series, least: int, options: Options) -> LocalFolder:
     """In a series, the checkpoint's number is at `least` that."""
     engine, world = run.engine, run.engine.world
-    writer = world.rank - world.placement.local_rank if options.on_each_machine and not run.is_spread else 0
+    writer = notices.machines_first if options.on_each_machine and not run.is_spread else 0
     moment = f"{engine.sums}.{engine.window.position}"
     key = notices.begin(f"{writer}/{moment}/{target.folder if isinstance(target, Series) else target}")
     mark = f"{notices.job}.{moment}"
