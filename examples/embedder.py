@@ -78,7 +78,7 @@ class Progress:
 
 def train_one_epoch(accelerator, model, loader, optimizer, scheduler, state, epoch, args):
     model.train()
-    for batches, (view1, view2) in enumerate(loader, loader.position + 1):
+    for batches, (view1, view2) in enumerate(loader, loader.resumes_at + 1):
         # every image of the global batch is a negative, so each process needs all the embeddings
         z1, z2 = accelerator.gather(model(torch.cat([view1, view2])).chunk(2), grad=True)
         logits = model.logit_scale.exp() * z1 @ z2.T

@@ -251,3 +251,13 @@ def test_total_of_a_loop_with_filler_is_refused_unless_the_script_left_that_out(
     assert_refused(2, script, "ran filler", "gather_for_metrics")
     assert on(2, script, 7, True) == [7, 7]
     assert on(2, script, 8) == [8, 8]
+
+
+@pytest.mark.parametrize("join", ["reduce", "gather_for_metrics"])
+def test_any_value_may_be_reduced_after_a_loop_whose_results_were_joined(join):
+    def script(accelerator):
+        for batch in accelerator.prepare(ids(7, 3)):
+            getattr(accelerator, join)(batch.sum())
+        return accelerator.reduce(1)
+
+    assert on(2, script) == [2, 2]

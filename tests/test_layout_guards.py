@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from layouts import LAYOUTS, Block, Llama, Tower, expected, in_layout, train
-from support import assert_all_close, assert_refused, errors, on
+from support import assert_all_close, assert_refused, errors, fit, on
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from paceline import Accelerator, PacelineError, Parallelism, set_seed
 from paceline.testing import run
@@ -170,6 +172,46 @@ def test_parts_of_a_sharded_model_may_be_called_from_outside(layout):
             return trained, by_parts(model, torch.ones(1, 4).double())
 
     assert_all_close(in_layout(layout, script), expected(script))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_part_may_be_recomputed_and_first_run_in_inference_mode(is_reentrant):
+    def loss_of(model, x, y):
+        output = checkpoint(lambda hidden: model.head(hidden).tanh(), model.stem(x), use_reentrant=is_reentrant)
+        return (output - y).square().mean()
+
+    def script(accelerator):
+        model = accelerator.prepare(Tower())
+        with torch.inference_mode():
+            model(torch.ones(1, 4).double())
+        return train(accelerator, Tower, model, loss_of=loss_of)
+
+    assert_all_close(in_layout("shard", script), expected(script))
+
+
+class Penalised(Tower):
+    def forward(self, x, y):
+        weight = self.stem.weight
+        return (super().forward(x) - y).square().mean() + 0.1 * weight.square().sum() + 0.1 * weight.norm()
+
+
+def test_a_penalty_inside_a_sharded_models_forward_counts_once():
+    def script(accelerator):
+        return train(accelerator, Tower, Penalised(), loss_of=lambda model, x, y: model(x, y))
+
+    assert_all_close(in_layout("shard", script), expected(script))
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_sum_over_samples_through_one_sharded_square_matrix_is_no_penalty(needs_gradient):
+    def script(accelerator):
+        def loss_of(model, x, y):
+            return model(x.requires_grad_(needs_gradient)).square().sum()
+
+        torch.manual_seed(0)
+        return fit(accelerator, nn.Linear(4, 4, bias=False).double(), DataLoader(Tower.data(8), 8), loss_of)
+
+    assert_all_close(in_layout("shard", script), expected(script))
 
 
 def test_a_sharded_encoder_decoder_generates():

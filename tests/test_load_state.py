@@ -311,6 +311,32 @@ def test_dataclasses_dicts_and_namespaces_are_saved_whole(tmp_path):
     assert_refused(1, renamed, "a field losses")
 
 
+def test_a_record_is_filled_in_place_and_checked_at_once(tmp_path):
+    def script(accelerator):
+        weight, history, twin = nn.Parameter(torch.ones(2)), [1], torch.zeros(1)
+        record = {"weight": weight, "history": history, "a": torch.ones(1), "b": torch.zeros(1)}
+        accelerator.register_for_checkpointing(record)
+        accelerator.save_state(tmp_path)
+        nn.init.zeros_(weight), history.append(2), record.update(a=twin, b=twin)
+        accelerator.load_state(tmp_path)
+        assert record["weight"] is weight and record["history"] is history
+        assert [weight.tolist(), history, record["a"].item(), record["b"].item()] == [[1, 1], [1], 1, 0]
+        with pytest.raises(PacelineError, match="average"):
+            accelerator.register_for_checkpointing({"average": layers(3)})
+
+    on(1, script)
+
+
+def test_scheduler_inside_a_registered_object_needs_no_preparing(tmp_path):
+    def script(accelerator):
+        scheduler = lr_scheduler.StepLR(accelerator.prepare(torch.optim.SGD(layers(3).parameters())), 2)
+        holder = SimpleNamespace(state_dict=lambda: {"it": scheduler.state_dict()}, load_state_dict=lambda _: None)
+        accelerator.register_for_checkpointing(holder)
+        return accelerator.load_state()
+
+    assert on(1, script, project_dir=tmp_path) == [None]
+
+
 def test_load_state_says_what_it_found(tmp_path):
     def script(accelerator):
         with redirect_stderr(io.StringIO()) as said:
@@ -322,7 +348,7 @@ def test_load_state_says_what_it_found(tmp_path):
 
 
 @pytest.mark.parametrize("split_batches", [True, False])
-def test_position_counts_on_through_a_resume(tmp_path, split_batches):
+def test_batches_are_counted_on_through_a_resume(tmp_path, split_batches):
     def script(accelerator, saves):
         model, loader = layers(3), accelerator.prepare(DataLoader(range(8), 2 if split_batches else 1))
         optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))[1]
@@ -330,13 +356,13 @@ def test_position_counts_on_through_a_resume(tmp_path, split_batches):
             accelerator.load_state(tmp_path)
         seen = []
         for _ in range(2):
-            for number, _ in enumerate(loader, loader.position):
+            for number, _ in enumerate(loader, loader.resumes_at):
                 optimizer.step()
-                seen.append((number, loader.position))
+                seen.append(number)
                 if saves and len(seen) == 3:
                     accelerator.save_state(tmp_path)
         return seen
 
     whole = on(2, script, True, split_batches=split_batches)[0]
-    assert whole == [(0, 1), (1, 2), (2, 3), (3, 4)] * 2
+    assert whole == [0, 1, 2, 3] * 2
     assert on(2, script, False, split_batches=split_batches) == [whole[3:]] * 2

@@ -56,6 +56,8 @@ LOSSES = {
     "sum over a tensor": lambda m, x, y: (entropy(m, x, y, reduction="none") * mask(y)).sum() / mask(y).sum(),
     "mean of a selection": lambda m, x, y: entropy(m, x, y, reduction="none")[mask(y)].mean(),
     "plain sum": lambda m, x, y: entropy(m, x, y, reduction="sum"),
+    "a squared norm": lambda m, x, y: 0.1 * m(x).norm() ** 2 + 0.01 * m[0].weight.norm() ** 2,
+    "a 1-norm over the share's size": lambda m, x, y: m(x).norm(1) / len(x),
     "scaled sum": lambda m, x, y: 0.1 * m(x).square().sum(),
     "sum over the share's size": lambda m, x, y: m(x).square().sum() / len(x),
     "sum over the elements": lambda m, x, y: m(x).square().sum() / (len(x) * 9),
@@ -200,22 +202,33 @@ def test_noting_cross_entropies_leaves_compiling_and_transforms_alone():
     assert_matches_plain(script, processes=[2], tolerance=1e-6)
 
 
-@pytest.mark.parametrize("is_symmetric", [False, True])
-def test_contrastive_loss_over_one_share_is_refused(is_symmetric):
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda queries, keys, scale: queries @ keys.T / 0.1,
+        lambda queries, keys, scale: scale.exp() * queries @ keys.T,
+        lambda queries, keys, scale: scale.exp() * (queries @ keys.T),
+        lambda queries, keys, scale: torch.einsum("id,jd->ij", queries, keys),
+        lambda queries, keys, scale: queries @ keys.detach().T,
+    ],
+)
+def test_contrastive_loss_over_one_share_is_refused(score):
     def loss_of(model, x, y):
         queries, keys = F.normalize(model(torch.cat([x, x.flip(1)]))).chunk(2)
-        scores, labels = queries @ keys.T / 0.1, torch.arange(len(x))
-        loss = F.cross_entropy(scores, labels)
-        return (loss + F.cross_entropy(scores.T, labels)) / 2 if is_symmetric else loss
+        scores, labels = score(queries, keys, model[0].bias[0]), torch.arange(len(x))
+        return (F.cross_entropy(scores, labels) + F.cross_entropy(scores.T, labels)) / 2
 
-    assert_refused(2, lambda a: fit(a, network(), DataLoader(regression_data(12), 6), loss_of), "contrastive")
+    assert_refused(2, lambda a: fit(a, network(), DataLoader(regression_data(16), 16), loss_of), "contrastive")
 
 
-def test_classifier_with_as_many_classes_as_samples_is_no_contrastive_loss():
+@pytest.mark.parametrize("head", [F.normalize, lambda weight: weight + weight @ weight.T @ weight])
+def test_classifier_with_as_many_classes_as_samples_is_no_contrastive_loss(head):
     def loss_of(model, x, y):
-        return F.cross_entropy(F.normalize(model[0](x)) @ F.normalize(model[2].weight).T, y.argmax(1))
+        return F.cross_entropy(F.normalize(model[0](x)) @ head(model[2].weight).T, x[:, 0].long())
 
-    assert_matches_plain(lambda a: fit(a, network(), DataLoader(regression_data(12), 6), loss_of))
+    data = TensorDataset(torch.arange(12.0).remainder(3)[:, None].repeat(1, 4).double(), torch.zeros(12))
+
+    assert_matches_plain(lambda a: fit(a, network(), DataLoader(data, 6), loss_of))
 
 
 @pytest.mark.parametrize(
@@ -242,7 +255,6 @@ NONLINEAR = {
     "Dice": lambda out, y: 1 - (2 * (out.sigmoid() * (y > 0)).sum() + 1) / (out.sigmoid().sum() + (y > 0).sum() + 1),
     "a norm beside a mean": lambda out, y: F.l1_loss(out, y) + 0.1 * (out - y).norm(),
     "a product of means": lambda out, y: F.l1_loss(out, y) * out.square().mean(),
-    "free bits": lambda out, y: F.mse_loss(out, y).clamp(min=0.5),
     "a ratio in decibels": lambda out, y: -10 * torch.log10(1 / F.mse_loss(out, y)),
     "a spread": lambda out, y: (out - y).std(),
 }
@@ -266,6 +278,8 @@ def test_nonlinear_function_of_a_total_is_refused_and_is_exact_once_gathered(nam
         lambda m, x, y: squared_error(m, x, y) * (-m[0].bias[0]).exp() + m[0].bias[0],
         lambda m, x, y: squared_error(m, x, y) / m[0].weight.norm(),
         lambda m, x, y: squared_error(m, x, y) + l2(m).sqrt(),
+        lambda m, x, y: squared_error(m, x, y).clamp(max=1e4),
+        lambda m, x, y: sum(each.logsumexp(0) - each[0] for each in m(x)) / len(x),
         lambda m, x, y: sum(squared_error(m, *each).sqrt() for each in zip(x, y, strict=True)) / len(x),
     ],
 )

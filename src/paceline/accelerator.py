@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 from torch import Tensor, nn
@@ -325,8 +324,7 @@ class Accelerator(Processes, Tracking):
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """The "sum", "mean", "min" or "max" over the processes, times `scale`."""
-        counts = partial(self._loops.counts_in_reduction, tensor, reduction)
-        return collectives.reduce(self._team, tensor, reduction, scale, counts)
+        return gathering.reduce(self._team, self._loops, tensor, reduction, scale)
 
     def mean(self, value: Any, count: float | Tensor | None = None) -> Any:
         """The global batch's mean, given this process's: weighted by `count`, as a loss is, or else by samples."""

@@ -277,7 +277,7 @@ def watch_fsdp_group(
     group: Any, before_gathering: Callable[[], None], before_summing: Callable[[list[Tensor]], None]
 ) -> None:
     """`before_summing` gets the gathered parameters, whose gradients are about to be reduced."""
-    unshard, post_backward = group.unshard, group.post_backward
+    unshard, wait, post_backward = group.unshard, group.wait_for_unshard, group.post_backward
 
     def gather(*args: Any, **kwargs: Any) -> Any:
         if group._all_gather_result is None and not group.is_unsharded:
@@ -288,7 +288,14 @@ def watch_fsdp_group(
         before_summing(fsdp_gathered(group))
         return post_backward(*args)
 
-    group.unshard, group.post_backward = gather, reduce
+    def finish_gathering() -> None:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):  # it keeps the tensors that it makes at first, for training too
+            wait()
+
+    group.unshard, group.wait_for_unshard, group.post_backward = gather, finish_gathering, reduce
 
 
 @contextmanager

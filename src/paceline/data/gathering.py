@@ -1,4 +1,4 @@
-"""`gather`, `gather_for_metrics` and `split_between_processes`."""
+"""`gather`, `gather_for_metrics`, `reduce` and `split_between_processes`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from paceline.config.errors import PacelineError, require_same
 from paceline.data.loops import Loops
 from paceline.data.merging import ByRank, InDataOrder, like_the_first, merge, require_joinable
 from paceline.data.shares import Layout, Share, even_sizes, even_slice
+from paceline.runtime import collectives
 from paceline.runtime.differentiable import gather_rows
 from paceline.runtime.parcels import exchange_values
 from paceline.runtime.team import Team
@@ -48,6 +49,7 @@ def gather_for_metrics(team: Team, loops: Loops, value: Any, may_be_any: bool = 
     """With `may_be_any`, rows that no loop explains are joined in rank order, and not refused."""
     parts = exchange_values(team, "gather_for_metrics", lambda: value)
     running, ended = loops.running(), loops.just_ended()
+    loops.mind_filler()
     if team.size == 1 or not (running or ended):
         return merge(parts, team.rank, _by_rank([loops.origin(value)] * team.size))
 
@@ -71,6 +73,17 @@ def gather_for_metrics(team: Team, loops: Loops, value: Any, may_be_any: bool = 
         loop.was_used = True
     order = InDataOrder(lambda: filter(None, tiers()), loops, fallback)
     return merge(parts, team.rank, like_the_first(order, loops) if may_be_any else order)
+
+
+def reduce(team: Team, loops: Loops, value: Any, reduction: str, scale: float) -> Any:
+    def is_real() -> bool:
+        if (share := loops.share_of(value)) is not None:
+            loops.mind_filler()
+        elif reduction in ("sum", "mean"):
+            loops.require_no_filler_in_totals()
+        return loops.is_real(share)
+
+    return collectives.reduce(team, value, reduction, scale, is_real)
 
 
 def _by_rank(shares: Any) -> ByRank:

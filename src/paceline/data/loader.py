@@ -107,16 +107,16 @@ class PreparedLoader(DataLoader[Any]):
         return self.progress.epoch
 
     @property
-    def position(self) -> int:
-        """How many batches of this epoch have been given, also before a checkpoint: `enumerate(loader, position)`."""
-        return self.progress.position // self._takers
+    def resumes_at(self) -> int:
+        """The number of the batch that a new loop begins with: 0, unless it goes on from a checkpoint."""
+        return self.progress.resumes_at // self._takers
 
     @property
     def share_size(self) -> int:
         """The real samples in the batch that this process was last given: 0 if it is filler."""
         if self._loop is None:
             return 0
-        self._loop.was_asked_for_size = True
+        self._loop.minds_filler |= self._loop.is_open
         return self._loop.shares[-1].sizes[self._team.rank]
 
     def set_epoch(self, epoch: int) -> None:

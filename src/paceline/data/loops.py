@@ -42,8 +42,8 @@ class Loop:
     was_outlived: bool = False
     """Dropped because a loop beside it ran out, as in a `zip`."""
     was_told_to_stop: bool = False
-    was_asked_for_size: bool = False
-    """The script has read `share_size`, and so can leave out filler itself."""
+    minds_filler: bool = False
+    """The script has read its `share_size`, or joined its results in a way that leaves filler out."""
     is_gathered_in_order: bool | None = None
     """How the drop-in first joined its samples after its end: in the order of the data, or rank by rank."""
 
@@ -170,17 +170,23 @@ class Loops:
     def is_real(self, share: Share | None) -> bool:
         return share is None or not share.is_filler(self.rank)
 
-    def counts_in_reduction(self, value: Any, reduction: str) -> bool:
+    def mind_filler(self) -> None:
+        for loop in self.just_ended()[:1] or self.running():
+            loop.minds_filler = True
+
+    def require_no_filler_in_totals(self) -> None:
         """After a loop, filler can no longer be taken out of what the script has added up."""
-        share = self.share_of(value)
-        for loop in self.just_ended()[:1] if share is None and reduction in ("sum", "mean") else ():
-            if not loop.was_asked_for_size and any(each.sizes[self.rank] < each.held[self.rank] for each in loop.tally):
-                raise PacelineError(
-                    "reduce follows a loop in which this process ran filler, so a total of that loop has samples too "
-                    "many. Use gather_for_metrics on each sample's value, or add up only a batch's first "
-                    "loader.share_size samples. For a value that is no such total, use gather."
-                )
-        return self.is_real(share)
+        ended = next(iter(self.just_ended()), None)
+        if (
+            ended
+            and not ended.minds_filler
+            and any(each.sizes[self.rank] < each.held[self.rank] for each in ended.tally)
+        ):
+            raise PacelineError(
+                "reduce follows a loop in which this process ran filler, so a total of that loop has samples too "
+                "many. Call reduce inside the loop, or gather_for_metrics on each sample's value. For a value that "
+                "is no such total, use gather."
+            )
 
     def _running_share(self) -> Share | None:
         return self._common(loop.shares[-1] for loop in self.running())

@@ -67,10 +67,7 @@ class Progress:
         return self._ended_training if self._loops.has_optimizer else self._ended
 
     @property
-    def position(self) -> int:
-        """In the pass that is running, or else in the one that would begin now."""
-        if (latest := self._latest) is not None and latest.loop.is_open:
-            return latest.replay.record.position
+    def resumes_at(self) -> int:
         loaded = self._pending()
         return loaded.position if loaded is not None and _goes_on(loaded) else 0
 

@@ -25,7 +25,7 @@ class Entrances:
                 part.register_forward_hook(self._leave, always_call=True)
 
     def _enter(self, part: nn.Module, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or internals.inside_backward() or not internals.fsdp_is_idle(self._model):
+        if torch.compiler.is_compiling() or not internals.fsdp_is_idle(self._model):
             return None
         inputs = internals.fsdp_before_forward(self._model, args, kwargs)
         self._entered_by = part

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from paceline.config.errors import PacelineError
 
@@ -55,15 +56,38 @@ def load_into(value: Any, state: Any) -> None:
             value.setstate(state)
         case _ if not is_record(value):
             value.load_state_dict(state)
-        case _ if is_dataclass(value):
-            if unknown := state.keys() - state_of(value).keys():
-                raise PacelineError(f"The checkpoint has a field {min(unknown)}, which {type(value).__name__} lacks.")
-            for name, each in state.items():
-                object.__setattr__(value, name, each)  # it may be frozen
         case _:
-            _items(value).clear()
-            for key, each in state.items():  # a Counter's `update` would add
-                _items(value)[key] = each
+            _refill(value, state, set())
+
+
+def _refill(old: Any, new: Any, filled: set[int]) -> Any:
+    """In place where that can be, since an optimizer or a variable may hold `old` too. Returns what has the value."""
+    is_tensor = isinstance(old, Tensor) and isinstance(new, Tensor) and old.layout == new.layout == torch.strided
+    if id(old) in filled or old is new:  # two entries may have begun as one object
+        return new
+    filled.add(id(old))
+    if (
+        is_tensor
+        and (old.shape, old.dtype) == (new.shape, new.dtype)
+        and old.is_contiguous()
+        and not old.is_inference()
+    ):
+        old.detach().copy_(new)
+    elif isinstance(old, list) and isinstance(new, list):
+        old[:] = [_refill(old[at] if at < len(old) else None, each, filled) for at, each in enumerate(new)]
+    elif is_dataclass(old) and isinstance(new, dict):
+        if unknown := new.keys() - state_of(old).keys():
+            raise PacelineError(f"The checkpoint has a field {min(unknown)}, which {type(old).__name__} lacks.")
+        for name, each in new.items():
+            object.__setattr__(old, name, _refill(getattr(old, name), each, filled))  # it may be frozen
+    elif is_record(old) and isinstance(new, dict):
+        items, before = _items(old), state_of(old)
+        items.clear()
+        for key, each in new.items():
+            items[key] = _refill(before.get(key), each, filled)
+    else:
+        return new
+    return old
 
 
 def _items(record: Any) -> dict[Any, Any]:

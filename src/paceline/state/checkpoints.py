@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline.checkpoint import export, writing
+from paceline.checkpoint import codec, export, writing
 from paceline.checkpoint.background import PendingSave, background_of
 from paceline.checkpoint.draft import make_draft
 from paceline.checkpoint.manifest import DamageError
@@ -49,6 +49,8 @@ class Checkpoints:
                     f"register_for_checkpointing got a {type(each).__name__}, which lacks a state_dict or a "
                     "load_state_dict method. Keep plain values in a dataclass or a dict, and register that."
                 )
+            if stateful.is_record(each):  # now, and not at the first save
+                codec.Encoder().encode(stateful.state_of(each), f"the registered {type(each).__name__}")
         for each in (each.scheduler if isinstance(each, PreparedScheduler) else each for each in objects):
             if not any(each is member for members in self._run.members().values() for member in members):
                 self._preparer.require_not_missed("objects")
@@ -130,9 +132,9 @@ class Checkpoints:
     def _require_known_schedulers(self) -> None:
         """Also with no checkpoint yet, so that it shows on the first start. A run that has trained is not resuming."""
         has_trained = any(stepper.updates for stepper in map(stepper_of, self._run.engine.optimizers) if stepper)
-        for fault in () if has_trained else self._run.unknown_schedulers():
+        if not has_trained and (faults := self._run.unknown_schedulers()):
             raise PacelineError(
-                f"{fault}, so a resumed run would begin its schedule again. Prepare it, or pass "
+                f"{faults[0]}, so a resumed run would begin its schedule again. Prepare it, or pass "
                 "skip=['schedulers'] if the script restores it itself."
             )
 

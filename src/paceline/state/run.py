@@ -130,11 +130,12 @@ class Run:
     def unknown_schedulers(self) -> list[str]:
         """torch's schedulers leave this key in the optimizer."""
         scheduled = [getattr(each, "optimizer", None) for each in (*self.preparer.schedulers, *self.objects)]
-        return [
+        faults = [
             f"Optimizer {number} has a scheduler that was not passed to prepare"
             for number, optimizer in enumerate(self.engine.optimizers)
             if "initial_lr" in optimizer.param_groups[0] and not any(each is optimizer for each in scheduled)
         ]
+        return [] if faults and any(map(_may_hold_a_scheduler, self.objects)) else faults
 
 
 def kind_of(member: Any) -> str:
@@ -143,6 +144,17 @@ def kind_of(member: Any) -> str:
 
 def state_of(member: Any) -> Any:
     return modules.weights_of(member) if isinstance(member, nn.Module) else stateful.state_of(member)
+
+
+def _may_hold_a_scheduler(member: Any) -> bool:
+    def has_count(state: Any) -> bool:
+        items = nested.children(state) or {}
+        return "last_epoch" in items or any(map(has_count, items.values()))
+
+    try:
+        return has_count(state_of(member))
+    except Exception:  # it may have no state before its first update
+        return True
 
 
 def optimized_names(optimizer: Any, names: dict[int, str]) -> list[str]:

@@ -26,8 +26,8 @@ class Entropy(NamedTuple):
 
 
 @cache
-def latest() -> deque[Entropy]:
-    """Newest first. They are noted from the first call on."""
+def start_noting() -> deque[Entropy]:
+    """For the rest of the process. The newest comes first."""
     entropies: deque[Entropy] = deque(maxlen=4)
 
     def note(
@@ -35,7 +35,8 @@ def latest() -> deque[Entropy]:
     ) -> None:
         is_plain = type(value) is Tensor and not (torch.compiler.is_compiling() or internals.inside_transform())
         if is_plain and reduction == _MEAN and not (value.is_meta or targets.is_floating_point()):
-            entropies.appendleft(Entropy(value.detach(), targets, weights, ignored))
+            kept = targets if value.requires_grad else targets.clone()  # an evaluation may go on to change them
+            entropies.appendleft(Entropy(value.detach(), kept, weights, ignored))
 
     internals.after_cross_entropies(note)
     return entropies

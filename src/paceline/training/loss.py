@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -61,13 +60,12 @@ class Loss:
         self.terms = read_terms(self.value, held)
         softmaxes: dict[Any, int] = {}
         facts = []
-        origin_of = partial(trace, share=held, is_from_batch=lambda tensor: loops.origin(tensor) is not None)
         for position, term in enumerate(self.terms):
             # A mean is weighted alike wherever it comes from, so a lone one need not be traced.
             matters = may_be_gathered or term.reduction.kind == "sum" or len(self.terms) > 1
-            provenance = origin_of(term.node) if matters else Provenance()
+            provenance = trace(term.node, held, lambda t: loops.origin(t) is not None) if matters else Provenance()
             may_bend = term.reduction.kind == "other" and provenance.is_local
-            coupling = BENDS if may_bend and is_nonlinear(term.node, lambda total: origin_of(total).is_local) else None
+            coupling = BENDS if may_bend and is_nonlinear(term, held) else None
             # Later, a short last batch could by chance have as many samples as there are classes.
             if loops.trainings <= 1 and held and compares_samples(term, held):
                 coupling = COMPARES

@@ -32,7 +32,7 @@ class Means:
         self._team, self._loops = team, loops
         self._last_loss: tuple[Tensor, _Count] | None = None
         self._last_divisors: list[float] = []
-        self._entropies = entropies.latest() if team.size > 1 and watches_entropies else ()
+        self._entropies = entropies.start_noting() if team.size > 1 and watches_entropies else ()
 
     def remember(self, loss: Loss, decision: Decision) -> None:
         """Keep a loss's counts, since backward frees the graph that they were read from."""
@@ -91,7 +91,7 @@ class Means:
         loss, count = self._last_loss or (None, None)
         if loss is not None and _shares_memory(leaf, loss):  # with no wait for a device
             return count
-        for entropy in (each for each in self._entropies if _is_equal(leaf, each.value)):
+        if entropy := next((each for each in self._entropies if _is_equal(leaf, each.value)), None):
             return _Count(entropy.size())
         # The script may have divided it for backward, by the batches in a step.
         scaled = [(1, 0.0), *((divisor, _ROUNDING) for divisor in self._last_divisors)]

@@ -69,7 +69,7 @@ class Preparer:
             world.exchange_result("prepare", partial(self._transforms.check, model))  # an earlier one may share weights
             if engine.layout.degrees.splits_model and engine.gradients.numbers(model.parameters()):
                 raise PacelineError(
-                    "The model's optimizer was prepared before it. Prepare the model first, or both at once."
+                    "The model's optimizer was prepared before it, or a part of it was. Prepare the whole model first."
                 )
             self._transforms.apply(model)
         engine.gradients.add(engine.gradients.unknown(model.parameters()))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from paceline.config import internals
@@ -18,11 +18,13 @@ from paceline.tensors.fingerprint import fingerprint
 from paceline.tensors.sharded import is_sharded
 
 _DEEPEST_PENALTY = 24
+_PRODUCTS = ("Mm", "Bmm", "Addmm", "Convolution")
+_LOOKUPS = ("Embedding", "Index", "Gather", "Take", "MaskedSelect", "NllLoss")
 
 
 class Provenance(NamedTuple):
     is_local: bool = True
-    """Certainly from this process's samples. If not, the other fields are evidence to compare."""
+    """Taken to be from this process's samples. If not, the other fields are evidence to compare."""
     is_gathered: bool = False
     is_reshaped_by_constant: bool = False
     constants: int = 0
@@ -30,20 +32,11 @@ class Provenance(NamedTuple):
 
 
 def trace(root: Node, share: int | None, is_from_batch: Callable[[Tensor], bool]) -> Provenance:
-    nodes, frontier = {root: None}, [root]
-    is_gathered = False
-    for _ in range(_DEEPEST_PENALTY):
-        children = {child: None for node in frontier for child, _ in node.next_functions if child}
-        frontier = [node for node in children if node not in nodes and node.name() != differentiable.NODE_NAME]
-        is_gathered = is_gathered or any(node.name() == differentiable.NODE_NAME for node in children)
-        nodes.update(dict.fromkeys(frontier))
-        if not frontier:
-            break
-    else:
+    nodes, is_gathered = _graph(root)
+    if nodes is None:
         return Provenance()
-
-    if any(_is_released(getattr(node, "variable", None)) for node in nodes):
-        return Provenance()
+    if any(_is_released(getattr(node, "variable", None)) for node in nodes):  # what they saved may be gone too
+        return Provenance(any(map(_takes_in_data, nodes)), is_gathered)
     is_reshaped = has_constants = False
     values: list[Tensor] = []
     for node in nodes:
@@ -60,6 +53,41 @@ def trace(root: Node, share: int | None, is_from_batch: Callable[[Tensor], bool]
                 if not is_gathered and (share is None or share in shape):
                     return Provenance()
     return Provenance(False, is_gathered, is_reshaped, fingerprint(values) if has_constants else 0)
+
+
+def has_samples(root: Node, share: int | None) -> bool:
+    """Whether the graph's form alone shows that this process's samples went in, and not by a gather."""
+    nodes, is_gathered = _graph(root)
+    if nodes is None or is_gathered:
+        return not is_gathered
+    shapes = (output_shape(node) for node in nodes if _takes_in_data(node))
+    return any(size % (share or 1) == 0 for shape in shapes for size in shape)
+
+
+def _graph(root: Node) -> tuple[list[Node] | None, bool]:
+    """Its nodes above any gather, or None if it is deeper than a penalty's, and whether there is a gather."""
+    nodes, frontier = {root: None}, [root]
+    is_gathered = False
+    for _ in range(_DEEPEST_PENALTY):
+        children = {child: None for node in frontier for child, _ in node.next_functions if child}
+        frontier = [node for node in children if node not in nodes and node.name() != differentiable.NODE_NAME]
+        is_gathered = is_gathered or any(node.name() == differentiable.NODE_NAME for node in children)
+        nodes.update(dict.fromkeys(frontier))
+        if not frontier:
+            return list(nodes), is_gathered
+    return None, is_gathered
+
+
+def _takes_in_data(node: Node) -> bool:
+    """Whether it is an input, looks something up, or has a constant in a product or in a change of shape."""
+    if hasattr(node, "variable"):
+        return not isinstance(node.variable, nn.Parameter)
+    name, edges = node.name(), node.next_functions
+    if all(child for child, _ in edges) or name.startswith(_LOOKUPS):
+        return name.startswith(_LOOKUPS)
+    return name.startswith(_PRODUCTS) or any(
+        child and output_shape(child, at) != output_shape(node) for child, at in edges
+    )
 
 
 def _is_released(tensor: Tensor | None) -> bool:

@@ -110,6 +110,13 @@ def kind_of_reduction(node: Node) -> str | None:
     return _REDUCTIONS.get(node.name()) or _LOSS_REDUCTIONS.get(saved(node, "reduction"))
 
 
+def is_additive_norm(node: Node) -> bool:
+    """A 1-norm, or the square of a 2-norm: a sum by another name."""
+    power = saved(node, "exponent") if node.name() == "PowBackward0" else None
+    norm, power = (node, 1) if power is None else (node.next_functions[0][0], power)
+    return norm is not None and norm.name() == "LinalgVectorNormBackward0" and saved(norm, "ord") == power
+
+
 def _operands(node: Node, scaling: Scaling, place: int) -> list[tuple[Node, int, Scaling]] | None:
     """The single values that this one is a linear combination of, or None if it is a term."""
     name, edges = node.name(), node.next_functions
@@ -153,6 +160,8 @@ def _reduces_a_total(node: Node) -> bool:
 
 
 def _reduction(node: Node, share: int | None) -> Reduction:
+    if is_additive_norm(node) and (shape := _input_shape(node) or _input_shape(list(chain(node, 2))[-1])):
+        return Reduction("sum", shape)
     kind = kind_of_reduction(node)
     if kind is None:
         return Reduction()

@@ -183,8 +183,8 @@ class _Judge:
         if self._size > 1 and all(term.coupling for term in terms) and set(self._shares.values()) != {1}:
             raise CouplingError(
                 f"Term {position + 1} of the loss {terms[0].coupling}, so the losses of the shares do not add up to "
-                "the batch's. Compute it from accelerator.gather(x, grad=True), or pass reduction='mean' to take the "
-                "mean of the shares' losses."
+                "the batch's. Compute it from accelerator.gather(x, grad=True), or pass reduction='mean' or "
+                "'sum' to take that of the shares' losses."
             )
         kinds = {rank: term.reduction.kind for rank, term in column.items()}
         if set(kinds.values()) == {"mean", "other"}:  # one sample needs no reducing
