@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-VERSIONS := 3.11:2.9.1:0.15.0 3.11:2.13.0 3.15:2.16.0
+VERSIONS := 3.11:2.9.1:0.15.0 3.12:2.11.0:0.17.0 3.11:2.13.0 3.15:2.16.0
 COMPILE := $(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate
 
 # Or each of hundreds of processes would compile torch anew.
