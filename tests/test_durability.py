@@ -211,7 +211,7 @@ def test_copies_that_differ_are_not_mixed(tmp_path):
         (lambda accelerator, folder: accelerator.save_state(folder / str(accelerator.process_index)), "disagree"),
         (lambda accelerator, folder: accelerator.load_state(folder / "typo"), "There is no checkpoint"),
         (lambda accelerator, folder: accelerator.load_state(folder, skip=["optimiser"]), "one of models, optimizers"),
-        (lambda accelerator, folder: accelerator.register_for_checkpointing({}), "lacks a state_dict"),
+        (lambda accelerator, folder: accelerator.register_for_checkpointing(3), "lacks a state_dict"),
         (lambda accelerator, folder: type(accelerator)(keep_checkpoints=2), "project_dir"),
         (lambda accelerator, folder: type(accelerator)(project_dir=folder, keep_checkpoints=0), "1 or more"),
     ],
