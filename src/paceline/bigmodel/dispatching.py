@@ -18,6 +18,7 @@ from paceline.bigmodel.spilling import Spill
 from paceline.bigmodel.stored import Stored
 from paceline.config import kinds
 from paceline.config.errors import PacelineError
+from paceline.tuning.allocator import return_freed_memory
 
 M = TypeVar("M", bound=nn.Module)
 Location = str | PathLike[str]
@@ -55,6 +56,7 @@ def load_checkpoint_and_dispatch(
     if hasattr(model, "_orig_mod"):
         raise PacelineError("Load the model itself, and compile it afterwards.")
     stored = Stored.of(checkpoint)
+    return_freed_memory()  # a download's buffers would stay in the process, on top of its budget
     stored.match(model, model.state_dict(), strict)
     if device_map is None and max_memory is None:
         device_map = {"": "cpu"}
