@@ -56,7 +56,9 @@ def load(path=None, processes=2, **options):
 
 
 def files(folder):
-    return sorted(str(each.relative_to(folder)) for each in Path(folder).rglob("*") if each.is_file())
+    """Without the timings, which a thread writes into a project_dir once a run has lasted some seconds."""
+    found = (each.relative_to(folder) for each in Path(folder).rglob("*") if each.is_file())
+    return sorted(str(each) for each in found if each.parts[0] != "timing")
 
 
 def flip_bit(path, at=-5):
